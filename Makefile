@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORK ?= work
+RUN ?= default
+GPUS ?= $(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')
+
+BIN = $(VENV)/bin
+READY = $(VENV)/.installed
+TAPJEPA = $(BIN)/python -m tapjepa
+# Without the `--`, torchrun takes `--run` for its own `--run-path`.
+TORCHRUN = $(BIN)/torchrun --standalone --nproc-per-node $(1) -m -- tapjepa
+launch = $(if $(filter 0 1,$(1)),$(TAPJEPA),$(TORCHRUN))
+
+quote = '$(subst ','\'',$(patsubst ~/%,$(HOME)/%,$(1)))'
+option = $(if $(2),$(1) $(call quote,$(2)))
+repeat = $(foreach value,$(2),$(call option,$(1),$(value)))
+# DATA is one folder, which may have spaces in its name, or a list of folders.
+ROOTS = $(call $(if $(shell test -d $(call quote,$(DATA)) && echo one),option,repeat),--data,$(DATA))
+COMMON = $(call option,--work,$(WORK)) $(call repeat,--set,$(SET)) $(FLAGS)
+INPUTS = $(ROOTS) $(call option,--annotations,$(ANNOTATIONS)) $(call option,--recipe,$(RECIPE))
+
+.PHONY: setup demo check extract train-probes submission report test test-slow lint bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(TAPJEPA) demo $(call repeat,--set,$(SET)) $(FLAGS)
+
+check: $(READY)
+	$(TAPJEPA) check $(INPUTS) $(COMMON)
+
+extract: $(READY)
+	$(call launch,$(GPUS)) extract $(INPUTS) $(COMMON)
+
+train-probes: $(READY)
+	$(call launch,$(GPUS)) train-probes $(call option,--run,$(RUN)) $(COMMON)
+
+submission: $(READY)
+	$(TAPJEPA) submission $(call repeat,--run,$(RUN)) $(COMMON)
+
+report: $(READY)
+	$(TAPJEPA) report $(call option,--run,$(RUN)) $(COMMON)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(FLAGS)

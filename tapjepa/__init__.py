@@ -1,0 +1,22 @@
+"""Action anticipation on EPIC-KITCHENS-100 from cached V-JEPA tokens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tapjepa.errors import TapJepaError
+
+if TYPE_CHECKING:
+    from tapjepa.extract.backbone import load_backbone
+    from tapjepa.prediction import predict
+    from tapjepa.reader import open_tokens
+
+__all__ = ["TapJepaError", "load_backbone", "open_tokens", "predict"]
+
+# These import torch, which `--help`, fusion and the decoding workers do without.
+_LAZY = {"load_backbone": "extract.backbone", "open_tokens": "reader", "predict": "prediction"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tapjepa' has no attribute {name!r}")
+    return getattr(import_module(f"tapjepa.{_LAZY[name]}"), name)

@@ -1,0 +1,30 @@
+"""Messages and progress bars. Both go to standard error, so that results can be piped."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(label: str, total: int, unit: str, done: int = 0, show: bool = True) -> "tqdm[Any]":
+    """A bar with a rate and the time left. In a log file it is redrawn twice a minute."""
+    interval = 0.2 if sys.stderr.isatty() else 30.0
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=60.0,
+        smoothing=0.05,
+        dynamic_ncols=True,
+        disable=not (show and total),
+    )
+
+
+def format_bytes(count: float) -> str:
+    return f"{tqdm.format_sizeof(count)}B"

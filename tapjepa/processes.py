@@ -1,0 +1,40 @@
+"""This process's place in a job, as torchrun's environment tells it."""
+
+import os
+from typing import NamedTuple, Self
+
+import psutil
+
+from tapjepa.errors import TapJepaError
+
+
+class Rank(NamedTuple):
+    number: int = 0
+    total: int = 1
+
+    @classmethod
+    def in_job(cls) -> Self:
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @classmethod
+    def on_machine(cls) -> Self:
+        env = os.environ
+        return cls(int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        number, _, total = text.partition("/")
+        if not (number.isdecimal() and total.isdecimal() and int(number) < int(total)):
+            raise TapJepaError(f"--shard takes I/N with I from 0 to N-1, not {text!r}.")
+        return cls(int(number), int(total))
+
+    def within(self, outer: "Rank") -> "Rank":
+        """This rank among all the processes, when its job is one of several."""
+        return Rank(outer.number * self.total + self.number, outer.total * self.total)
+
+
+def cores() -> int:
+    """This process's share of the cores that the job may use."""
+    process = psutil.Process()
+    usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    return max(1, (usable or 1) // Rank.on_machine().total)
