@@ -1,0 +1,110 @@
+"""What a video's packets tell without being decoded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from tapjepa.annotations import Ints, Mask
+from tapjepa.errors import VideoError
+from tapjepa.extract.timeline import Beat, Timeline, require_frame_size
+
+# Playlists and scripts that point at other files or hosts are not videos.
+_OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "file"}
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+    try:
+        with av.open(
+            str(path.absolute()), container_options=_OPEN_OPTIONS, metadata_errors="ignore"
+        ) as container:
+            if not (stream := container.streams.best("video")):
+                raise VideoError("has no video stream")
+            assert isinstance(stream, VideoStream)
+            require_frame_size(stream.width, stream.height)
+            yield container, stream
+    except av.FFmpegError as error:
+        raise VideoError(f"is truncated or is not a video ({error.strerror})") from error
+
+
+def header_seconds(path: Path) -> float:
+    """The duration in the header, or 0, once the file is known to be as long as its index."""
+    with open_video(path) as (_, stream):
+        size = path.stat().st_size
+        if len(index := stream.index_entries):
+            last = index[len(index) - 1]
+            if last.pos + last.size > size:
+                raise VideoError(f"is truncated: {size:,} of {last.pos + last.size:,} bytes")
+        return float((stream.duration or 0) * (stream.time_base or 0))
+
+
+@dataclass(frozen=True)
+class Packets:
+    """`pts` and `keyframes` are in decode order; `shown[i]` is the packet of frame i."""
+
+    pts: Ints
+    keyframes: Ints
+    shown: Ints
+    timeline: Timeline
+    plain_h264: bool
+    """Closed groups of pictures, and no packet hidden or lost. decord misreads other files."""
+
+    def keyframe_before(self, frame: int) -> int:
+        """The packet from which decoding must start to reach a frame."""
+        after = np.searchsorted(self.pts[self.keyframes], self.pts[self.shown[frame]], "right")
+        return int(self.keyframes[after - 1])
+
+    def dependants(self, packet: int) -> Mask:
+        """The frames that may refer to a packet: those decoded from it to the next keyframe."""
+        later = self.keyframes[self.keyframes > packet]
+        until = self.pts[later[0]] if len(later) else np.inf
+        return (self.shown >= packet) & (self.pts[self.shown] < until)
+
+
+def scan_packets(path: Path, beat: Beat) -> Packets:
+    rows = []
+    with open_video(path) as (container, stream):
+        for packet in container.demux(stream):
+            if packet.size:
+                if packet.pts is None:
+                    raise VideoError("has frames without times; convert it to MP4")
+                rows.append(
+                    (packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
+                )
+                beat()
+        assert stream.time_base is not None
+        tick_seconds = stream.time_base
+        sound_starts = [
+            int(max(0, sound.start_time) * sound.time_base / tick_seconds)
+            for sound in container.streams.audio
+            if sound.start_time is not None and sound.time_base
+        ]
+        plain = (
+            "mp4" in container.format.name
+            and stream.codec_context.name == "h264"
+            and stream.codec_context.pix_fmt in ("yuv420p", "yuvj420p")
+            and len(container.streams.video) == 1
+            and stream.frames == len(rows)
+        )
+    pts, durations, is_keyframe, is_hidden = np.array(rows, np.int64).reshape(-1, 4).T
+    keyframes, order = np.flatnonzero(is_keyframe), np.argsort(pts)
+    if not len(keyframes) or is_hidden.all():
+        raise VideoError("has no decodable frame")
+    if len(np.unique(pts)) < len(pts):
+        raise VideoError("shows two frames at one time; convert it to a constant rate")
+    visible = order[is_hidden[order] == 0]
+    shown = visible[pts[visible] >= pts[keyframes[0]]]
+    # Time is a player's clock: it starts with the picture, or with the sound if that is earlier.
+    ticks = pts[shown] - min([pts[visible[0]], *sound_starts])
+    last_duration = max(durations[shown[-1]], *np.diff(ticks[-2:]), 0)
+    timeline = Timeline(
+        ticks, tick_seconds, int(ticks[-1] + last_duration), np.ones(len(shown), bool)
+    )
+    plain = plain and len(shown) == len(pts) and bool((order[keyframes] == keyframes).all())
+    return Packets(pts, keyframes, shown, timeline, plain)

@@ -1,0 +1,133 @@
+"""What an extraction has left to do, whether it fits, and who does which part."""
+
+import heapq
+import math
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from tapjepa.console import format_bytes
+from tapjepa.errors import TapJepaError
+from tapjepa.extract.catalogue import released_width
+from tapjepa.layout import Layout
+from tapjepa.processes import Rank
+from tapjepa.recipe import BackboneSettings
+from tapjepa.tokens import CHECKSUM_BYTES, pending_views
+from tapjepa.windows import View, split_draws
+from tapjepa.work import Work
+
+SMALLER_CACHES = (
+    {"cache.bits": 8},
+    {"cache.bits": 8, "cache.max_tokens": 1280},
+    {"cache.bits": 4, "cache.max_tokens": 1280},
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Work
+    layout: Layout
+    pending: list[View]
+    free_bytes: int
+    free_files: float
+
+    @classmethod
+    def of(cls, work: Work, width: int) -> Self:
+        if Work.exists(work.root):
+            Work.open(work.root).require_same_clips(work)
+        root = work.root.absolute()
+        disk = next(folder for folder in (root, *root.parents) if folder.exists())
+        # Measured before the clips are listed, while other processes can only be filling it.
+        free_bytes, inodes = shutil.disk_usage(disk).free, os.statvfs(disk)
+        free_files = inodes.f_favail if inodes.f_files else math.inf
+        return cls(work, Layout.of(work.recipe, width), pending_views(work), free_bytes, free_files)
+
+    @property
+    def needed_bytes(self) -> int:
+        return len(self.pending) * _clip_bytes(self.layout)
+
+    def summary(self) -> str:
+        splits = self.work.annotations.splits
+        actions = ", ".join(f"{len(actions):,} {split}" for split, actions in splits.items())
+        return (
+            f"Actions: {sum(map(len, splits.values())):,} ({actions})\n"
+            f"Clips to extract: {len(self.pending):,}, each of {self.layout.tokens:,} tokens "
+            f"and {format_bytes(_clip_bytes(self.layout))}\n"
+            f"Needed: {format_bytes(self.needed_bytes)} in {len(self.pending):,} files; "
+            f"free: {format_bytes(self.free_bytes)} and {self.free_files:,} files"
+        )
+
+    def require_room(self) -> None:
+        if self.needed_bytes > self.free_bytes or len(self.pending) > self.free_files:
+            raise TapJepaError(
+                f"The cache will not fit in {self.work.root}: it needs "
+                f"{format_bytes(self.needed_bytes)} in {len(self.pending):,} files, and "
+                f"{format_bytes(self.free_bytes)} is free. {self._what_would_fit()}"
+            )
+
+    def _what_would_fit(self) -> str:
+        recipe, splits = self.work.recipe, self.work.annotations.splits
+        for draws in range(recipe.cache.draws, 0, -1):
+            clips = sum(len(splits[split]) * len(split_draws(split, draws)) for split in splits)
+            for change in ({}, *SMALLER_CACHES):
+                settings = change | {"cache.draws": draws}
+                size = clips * _clip_bytes(Layout.of(recipe.updated(settings), self.layout.width))
+                sets = [f"--set {k}={v}" for k, v in settings.items() if recipe.flat()[k] != v]
+                advice = f"{' '.join(sets) or 'this cache'} ({format_bytes(size)})"
+                if size <= self.free_bytes and clips <= self.free_files:
+                    return f"In a new work folder, this would fit: {advice}."
+        return f"Use a larger disk: even the smallest, {advice}, would not fit."
+
+
+def _clip_bytes(layout: Layout) -> int:
+    return layout.dtype.itemsize + CHECKSUM_BYTES
+
+
+def encoder_width(settings: BackboneSettings) -> int:
+    if width := released_width(settings.checkpoint):
+        return width
+    from tapjepa.extract.checkpoints import open_checkpoint
+
+    return open_checkpoint(settings.checkpoint).shape("encoder.patch_embed.proj.weight")[0]
+
+
+def share(work: Work, pending: Iterable[View], rank: Rank) -> list[View]:
+    """This process's part of the pending clips, balanced by clips.
+
+    Processes start at different times and do not talk. So the division depends on the
+    annotations alone, never on what is done already.
+    """
+    videos: dict[str, list[tuple[int, str, int]]] = defaultdict(list)
+    for split, actions in work.annotations.splits.items():
+        clips = len(split_draws(split, work.recipe.cache.draws))
+        for video, start, name in zip(
+            actions.video_ids, actions.start_ns.tolist(), actions.narration_ids, strict=True
+        ):
+            videos[video].append((start, name, clips))
+    most = math.ceil(sum(map(len, videos.values())) / (4 * rank.total))
+    parts = [
+        sorted(actions)[start : start + most]
+        for actions in videos.values()
+        for start in range(0, len(actions), most)
+    ]
+    loads = [(0, number) for number in range(rank.total)]
+    mine: set[str] = set()
+    for clips, part in sorted(((sum(a[2] for a in part), part) for part in parts), reverse=True):
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + clips, number))
+        if number == rank.number:
+            mine.update(name for _, name, _ in part)
+    return [view for view in pending if view.narration_id in mine]
+
+
+def passes(views: list[View], workers: int) -> list[list[View]]:
+    """One pass a video, longest first. A video is cut up only if it would leave workers idle."""
+    videos = defaultdict(list)
+    for view in sorted(views, key=lambda view: view.start_ns):
+        videos[view.video_id].append(view)
+    most = max(64, math.ceil(len(views) / workers))
+    parts = [v[start : start + most] for v in videos.values() for start in range(0, len(v), most)]
+    return sorted(parts, key=len, reverse=True)
