@@ -1,0 +1,1 @@
+"""From a token store to the scores of each epoch and replica."""
