@@ -1,0 +1,141 @@
+"""Drawing a toy kitchen in which the next action can be told from what precedes it.
+
+Before each action a hand brings a tool to an object and moves in a way that belongs to the verb.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+SIZE = (228, 128)
+CUE_SECONDS, ACTION_SECONDS = 2.75, 0.5
+
+Point = tuple[float, float]
+Colour = tuple[int, int, int]
+
+
+class Verb(NamedTuple):
+    name: str
+    path: Callable[[float], Point]
+    """The hand's offset from the object, in object radii, at a phase in turns."""
+    tool: str | None = None
+
+
+class Noun(NamedTuple):
+    name: str
+    colour: Colour
+    corners: int
+    stretch: float = 1.0
+    inner: Colour | None = None
+
+
+def _wave(turns: float) -> float:
+    return math.sin(2 * math.pi * turns)
+
+
+VERBS = [
+    Verb("take", lambda t: (1.5 - 0.9 * (t % 1), 1.3 - 0.7 * (t % 1))),
+    Verb("wash", lambda t: (0.9 * _wave(1.5 * t), 0.6), "sponge"),
+    Verb("cut", lambda t: (0.9, 0.7 * _wave(2 * t)), "knife"),
+    Verb("stir", lambda t: (0.5 + 0.6 * _wave(t), 0.7 + 0.6 * _wave(t + 0.25)), "spoon"),
+    Verb("pour", lambda t: (0.9 + 0.1 * _wave(t), -0.7), "bottle"),
+    Verb("dry", lambda t: (0.7 * _wave(t), 0.5 + 0.4 * _wave(t)), "cloth"),
+    Verb("shake", lambda t: (1.2 + 0.25 * _wave(3 * t), 0.25 * _wave(2.5 * t))),
+    Verb("open", lambda t: (-1.1 - 0.7 * (t % 1), 0.2)),
+]
+NOUNS = [
+    Noun("plate", (245, 245, 240), 32, 1.0, (120, 160, 215)),
+    Noun("pan", (45, 45, 50), 32, 1.0, (95, 95, 100)),
+    Noun("tomato", (215, 40, 35), 32, 0.95),
+    Noun("cucumber", (45, 135, 55), 32, 0.4),
+    Noun("cheese", (250, 205, 50), 3),
+    Noun("box", (40, 80, 190), 4, 0.8, (225, 225, 235)),
+    Noun("bread", (150, 95, 45), 6, 0.65, (230, 195, 140)),
+    Noun("aubergine", (105, 40, 135), 32, 0.6),
+    Noun("carrot", (245, 125, 20), 3, 0.45),
+    Noun("jar", (30, 180, 180), 8, 1.0, (230, 80, 150)),
+]
+TOOLS: dict[str, tuple[Colour, float, float]] = {
+    "sponge": ((150, 230, 60), 20, 16),
+    "knife": ((205, 210, 220), 46, 7),
+    "spoon": ((105, 60, 25), 38, 4),
+    "bottle": ((20, 90, 60), 36, 17),
+    "cloth": ((245, 150, 190), 30, 30),
+}
+"""Colour, length and thickness."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One action and the seconds before it."""
+
+    verb: Verb
+    noun: Noun
+    backdrop: Image.Image
+    centre: Point
+    radius: float
+    tilt: float
+    pace: float
+    skin: Colour
+
+    def frame(self, seconds: float) -> Image.Image:
+        """Once the action starts, the hand carries the object away."""
+        image = self.backdrop.copy()
+        draw = ImageDraw.Draw(image)
+        carried = 90 * max(0.0, seconds - CUE_SECONDS) / ACTION_SECONDS
+        x, y = self.centre[0], self.centre[1] + carried
+        _draw_noun(draw, self.noun, (x, y), self.radius, self.tilt)
+        across, down = self.verb.path(self.pace * seconds)
+        x, y = x + across * self.radius, y + down * self.radius
+        if self.verb.tool:
+            colour, length, thickness = TOOLS[self.verb.tool]
+            draw.line([(x, y), (x - 0.8 * length, y - 0.6 * length)], colour, int(thickness))
+        draw.line([(x, y), (x + 30, SIZE[1] + 20)], self.skin, 15)
+        draw.circle((x, y), 10, self.skin)
+        return image
+
+
+def _draw_noun(
+    draw: ImageDraw.ImageDraw, noun: Noun, centre: Point, radius: float, tilt: float
+) -> None:
+    angles = np.linspace(0, 2 * np.pi, noun.corners, endpoint=False) + np.pi / 4 * (
+        noun.corners == 4
+    )
+    outline = (np.cos(angles) + 1j * noun.stretch * np.sin(angles)) * np.exp(1j * tilt)
+    for colour, size in ((noun.colour, 1.0), (noun.inner, 0.6)):
+        if colour:
+            points = complex(*centre) + outline * radius * size
+            draw.polygon([(point.real, point.imag) for point in points], colour)
+
+
+def make_counter(rng: np.random.Generator) -> Image.Image:
+    """One kitchen's tiled worktop."""
+    shade = rng.integers(135, 185) + rng.integers(-12, 13, 3)
+    counter = Image.new("RGB", SIZE, tuple(shade.tolist()))
+    draw, tile, grout = ImageDraw.Draw(counter), rng.integers(22, 40), tuple((shade - 22).tolist())
+    for offset in range(int(rng.integers(tile)), SIZE[0], tile):
+        draw.line([(offset, 0), (offset, SIZE[1])], grout)
+        draw.line([(0, offset), (SIZE[0], offset)], grout)
+    return counter
+
+
+def make_scene(rng: np.random.Generator, counter: Image.Image, verb: int, noun: int) -> Scene:
+    backdrop = counter.copy()
+    for x in (rng.uniform(15, 60), rng.uniform(168, 213)):
+        clutter, place = NOUNS[rng.integers(len(NOUNS))], (x, rng.uniform(15, 113))
+        _draw_noun(ImageDraw.Draw(backdrop), clutter, place, 11, rng.uniform(0, np.pi))
+    tone = rng.uniform(0.75, 1.0)
+    return Scene(
+        VERBS[verb],
+        NOUNS[noun],
+        backdrop,
+        centre=(rng.uniform(102, 122), rng.uniform(52, 66)),
+        radius=rng.uniform(25, 32),
+        tilt=rng.uniform(-0.6, 0.6),
+        pace=rng.uniform(0.85, 1.15),
+        skin=(int(240 * tone), int(185 * tone), int(150 * tone)),
+    )
