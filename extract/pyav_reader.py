@@ -81,11 +81,15 @@ class PyavReader:
         self, container: InputContainer, stream: VideoStream, keyframe: int
     ) -> Iterator[VideoFrame]:
         """Decode from a keyframe to the end of the file, or up to known damage."""
-        damaged = self.packets.shown[~self.timeline.usable]
-        stop = min(damaged[damaged >= keyframe], default=len(self.packets.pts))
-        packets = self._demux_from(container, stream, keyframe)
-        for index, packet in zip(range(keyframe, stop), packets, strict=False):
+        damaged = set(self.packets.shown[~self.timeline.usable].tolist())
+        packets = (p for p in self._demux_from(container, stream, keyframe) if p.size)
+        for index, packet in enumerate(packets, keyframe):
             self.beat()
+            if index in damaged:
+                # Frames shown before the keyframe may follow it. No later frame needs them.
+                if self.packets.pts[index] < self.packets.pts[keyframe]:
+                    continue
+                break
             try:
                 frames = stream.decode(packet)
             except av.FFmpegError:

@@ -1,5 +1,6 @@
 """From clips to their stored records, keeping the device busy."""
 
+import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -11,8 +12,8 @@ from torch import Tensor
 from tapjepa.codec import encode, pool
 from tapjepa.extract.backbone import Backbone
 from tapjepa.extract.clips import Clip
-from tapjepa.layout import Bytes, Layout
-from tapjepa.windows import SECOND_NS
+from tapjepa.layout import PATCH_PIXELS, Bytes, Layout
+from tapjepa.windows import View
 
 BATCH_TOKENS = {"cuda": 32768, "cpu": 1280}
 MAX_BATCH_CLIPS = 16
@@ -70,14 +71,19 @@ def _collect(batch: _Launched, backbone: Backbone, layout: Layout) -> Iterator[R
         if not finite:
             tokens = backbone.redo_in_bf16(torch.from_numpy(clip.pixels), clip.gap_seconds)
             encoded = encode(pool(tokens[None], layout), layout)[0].cpu()
-        fields = (
-            clip.view.narration_id.encode(),
-            clip.view.draw,
-            clip.view.start_ns / SECOND_NS,
-            clip.gap_seconds,
-            clip.frame_times,
-            clip.stand_in_frames,
-            not finite,
+        provenance = layout.provenance_bytes(
+            clip.view, clip.gap_seconds, clip.frame_times, clip.stand_in_frames, not finite
         )
-        provenance = np.array([fields], layout.provenance).view(np.uint8)
         yield Record(clip, np.concatenate([encoded.numpy(), provenance]), not finite)
+
+
+def clips_per_second(backbone: Backbone, layout: Layout, batches: int) -> float:
+    """The rate on random pixels, after one batch that loads the weights and compiles."""
+    side = layout.grid * PATCH_PIXELS
+    noise = np.random.default_rng(0).integers(0, 256, (layout.frames, side, side, 3), np.uint8)
+    clip = Clip(View("train", 0, 0, "noise", "noise", 0), noise, 1.0, [0.0] * layout.frames, 0)
+    batch = [clip] * batch_clips(layout, backbone.device)
+    list(tokenize(batch, backbone, layout))
+    started = time.perf_counter()
+    count = sum(1 for _ in tokenize(batch * batches, backbone, layout))
+    return count / (time.perf_counter() - started)

@@ -47,7 +47,8 @@ def by_epoch(title: str, curves: Mapping[int, Sequence[float]], fused: range) ->
         for replica, values in curves.items():
             style = {"color": f"C{replica}", "marker": ".", "markersize": 3, "linewidth": 1}
             axes.plot(range(1, len(values) + 1), values, label=str(replica), **style)  # type: ignore[arg-type]
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
+        axes.set_xlim(0.5, fused[-1] + 0.5)
         if len(curves) <= 10:
             axes.legend(title="Replica", ncols=4, fontsize=8, handlelength=1, columnspacing=0.8)
     return svg.getvalue()

@@ -2,16 +2,11 @@
 
 import time
 from dataclasses import replace
-from itertools import cycle, islice
-
-import numpy as np
 
 from tapjepa.errors import TapJepaError
-from tapjepa.extract.clips import Clip
 from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.run import Options, decode_clips
 from tapjepa.extract.survey import Survey, require_no_failures, survey
-from tapjepa.windows import View
 from tapjepa.work import Work
 
 SAMPLE_CLIPS = 16
@@ -41,17 +36,10 @@ def check(work: Work, options: Options, timed: bool) -> None:
 
 def _extraction_estimate(plan: Plan, found: Survey, options: Options) -> str:
     from tapjepa.extract.backbone import Backbone
-    from tapjepa.extract.tokenizer import batch_clips, tokenize
+    from tapjepa.extract.tokenizer import clips_per_second
 
-    clip = plan.work.recipe.clip
-    shape = (clip.frames, clip.resolution, clip.resolution, 3)
-    noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    sample = Clip(View("train", 0, 0, "noise", "noise", 0), noise, 1.0, [0.0] * clip.frames, 0)
     backbone = Backbone.open(plan.work.recipe.backbone, options.device, options.compiled)
-    for batches in (1, 2):
-        count, started = batches * batch_clips(plan.layout, backbone.device), time.perf_counter()
-        list(tokenize(islice(cycle([sample]), count), backbone, plan.layout))
-        rate = count / (time.perf_counter() - started)
+    rate = clips_per_second(backbone, plan.layout, batches=2)
     measured = f"backbone {rate:.3g} clips/s on {backbone.device}"
 
     views = [view for view in plan.pending if view.video_id in found.sources]

@@ -35,15 +35,15 @@ class Example:
 
 
 def choose_examples(holdout: Holdout, wanted: Mask, roots: Sequence[Path]) -> list[Example]:
-    """A few of the wanted rows that have a clip, at random but the same every time."""
+    """A few wanted rows that have a clip, of different classes, and the same every time."""
     actions, run = holdout.actions, holdout.runs[0]
     annotations = run.work.annotations
     names = annotations.verb_names, annotations.noun_names
     rows = np.flatnonzero(wanted & ~np.isnan(holdout.fit.paper[:, 0]))
-    rows = np.random.default_rng(0).permutation(rows)[:EXAMPLES]
+    truths, rng = pair_codes(actions.verbs, actions.nouns), np.random.default_rng(0)
+    rows = rng.permutation(rows[np.unique(truths[rows], return_index=True)[1]])[:EXAMPLES]
     videos = {actions.video_ids[row] for row in rows}
     sources = find_sources([root for root in roots if root.is_dir()], videos, annotations)
-    truths = pair_codes(actions.verbs, actions.nouns)
     top = top_labels(holdout.fit.out_of_fold[rows], holdout.ensemble.classes)["action"]
     return [
         Example(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tapjepa.errors import TapJepaError
 from tapjepa.recipe import Pooling, Recipe
+from tapjepa.windows import SECOND_NS, View
 
 Bytes = NDArray[np.uint8]
 PATCH_PIXELS = 16
@@ -110,6 +111,18 @@ class Layout:
                 ("redone_in_bf16", "?"),
             ]
         )
+
+    def provenance_bytes(
+        self,
+        view: View,
+        gap_seconds: float,
+        frame_times: list[float],
+        stand_in_frames: int,
+        redone_in_bf16: bool,
+    ) -> Bytes:
+        identity = (view.narration_id.encode(), view.draw, view.start_ns / SECOND_NS)
+        fields = (*identity, gap_seconds, frame_times, stand_in_frames, redone_in_bf16)
+        return np.array([fields], self.provenance).view(np.uint8)
 
     def buffer(self, clips: int) -> Bytes:
         """Room for records [clips, bytes], each starting on a cache line."""

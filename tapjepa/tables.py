@@ -73,7 +73,7 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
             header = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
             absent = [name for name in required if name not in header]
             if not absent:
-                return _table(path, header, rows, required)
+                return _table(path, header, rows, separator)
             missing = min(missing, absent, key=len)
     raise TapJepaError(
         f"{path} has no header row with the column {', '.join(missing)}. Use the official "
@@ -93,9 +93,9 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str
 
 
 def _table(
-    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], required: Sequence[str]
+    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], separator: str
 ) -> Table:
-    if repeated := [name for name in required if header.count(name) > 1]:
+    if repeated := [name for name in header if name and header.count(name) > 1]:
         raise TapJepaError(f"{path} has two columns named {repeated[0]}. Remove one.")
     body = list(rows)
     table = Table(path, header, [cells for _, cells in body], [line for line, _ in body])
@@ -103,7 +103,7 @@ def _table(
         if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
             raise table.fault(row, f"{len(cells)} cells under {len(header)} columns")
         # An open quote makes one cell of all the rows up to the next quote.
-        if any("\n" in cell and cell.count(":") > 1 for cell in cells[1:] if len(cell) > 40):
+        if any("\n" in cell and cell.count(separator) >= len(header) - 1 for cell in cells):
             raise table.fault(row, "a quote is left open, and swallows the rows after it")
     return table
 

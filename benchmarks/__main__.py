@@ -1,0 +1,45 @@
+"""`make bench`: ours, the peer and the machine's limit, side by side in one run."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Setup, markdown
+from tapjepa.errors import TapJepaError
+from tapjepa.files import write_json
+
+SPEED = ["backbone", "decoding", "training", "stream"]
+LONG = ["projection", "extraction", "commands", "fusion", "study"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default {SPEED}; also {LONG}")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument(
+        "--scratch", type=Path, default=Path(tempfile.gettempdir(), "tapjepa-bench")
+    )
+    parser.add_argument("--video", type=Path, help="a few seconds of 1080p footage to decode")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - {*SPEED, *LONG}:
+        parser.error(f"no benchmark {unknown.pop()}")
+
+    setup = Setup(arguments.device, arguments.scratch, arguments.video)
+    results = {"hardware": setup.hardware()}
+    print(results["hardware"])
+    for name in arguments.names or SPEED:
+        benchmark = importlib.import_module(f"benchmarks.{name}")
+        print(f"\n{name}: {benchmark.__doc__}\n", flush=True)
+        try:
+            results[name] = benchmark.measure(setup)
+        except TapJepaError as error:
+            results[name] = [{"not run": str(error)}]
+        print(markdown(results[name]), flush=True)
+        if arguments.json:
+            write_json(arguments.json, results)
+
+
+if __name__ == "__main__":
+    main()

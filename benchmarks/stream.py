@@ -1,0 +1,71 @@
+"""Shuffled reads from the page cache; and the trainer's waiting time and memory."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import zarr
+
+from benchmarks.harness import Row, Setup, command_cost
+from benchmarks.stores import random_store
+from tapjepa.probe.stream import TokenStream
+from tapjepa.probe.timing import seconds_of
+from tapjepa.recipe import load_recipe
+from tapjepa.runs import Run
+from tapjepa.tokens import TokenStore
+
+CPU, WIDTH, BATCH = torch.device("cpu"), 1664, 16
+
+
+def read_rates(store: TokenStore) -> Row:
+    """Raw reads and zarr get as many threads as the stream has."""
+    views = store.stored_views("train", 0)
+    views = [views[index] for index in np.random.default_rng(0).permutation(len(views))]
+    batches = [views[start : start + BATCH] for start in range(0, len(views), BATCH)]
+    stream = TokenStream(store, CPU, BATCH, keep=False)
+    array, buffer = zarr.open(store.path, mode="r")["train/draw0"], store.layout.buffer(2 * BATCH)
+
+    def read_raw(index: int) -> None:
+        with store.chunk_path(views[index]).open("rb", buffering=0) as file:
+            file.readinto(buffer[index % len(buffer)])
+
+    def read_zarr(index: int) -> None:
+        array[views[index].row]
+
+    with ThreadPoolExecutor(store.reading_threads()) as threads:
+        ways = {
+            "stream": lambda: list(stream.batches(batches)),
+            "raw": lambda: list(threads.map(read_raw, range(len(views)))),
+            "zarr": lambda: list(threads.map(read_zarr, range(len(views)))),
+        }
+        gigabytes = len(views) * store.layout.dtype.itemsize / 1e9
+        rates = {name: gigabytes / seconds_of(way, CPU, 5) for name, way in ways.items()}
+    return {f"{name}, GB/s": round(rate, 1) for name, rate in rates.items()} | {
+        "stream / raw": f"{rates['stream'] / rates['raw']:.0%}",
+        "stream / zarr": round(rates["stream"] / rates["zarr"], 1),
+    }
+
+
+def train(setup: Setup, store: TokenStore, *sets: str) -> Row:
+    shutil.rmtree(store.work.run_folder("default"), ignore_errors=True)
+    sets = (f"train.batch_clips={BATCH}", "train.epochs=1", "probe.replicas=1", *sets)
+    options = [f"--work={store.work.root}", f"--device={setup.device_name}", "--cache-gb=0"]
+    cost = command_cost("train-probes", *options, *(f"--set={setting}" for setting in sets))
+    (epoch,) = Run.open(store.work, "default").log(0, "epochs")
+    waiting = f"{epoch['waited_seconds'] / epoch['seconds']:.1%}"
+    return {"waiting": waiting, "peak GB": round(cost.peak_gb, 2)}
+
+
+def measure(setup: Setup) -> list[Row]:
+    def store(name: str, clips: int) -> TokenStore:
+        return random_store(setup.scratch / f"{name}-{clips}", load_recipe(name), WIDTH, clips)
+
+    small, large = store("compact", 64), store("compact", 640)
+    return [
+        {"run": "reading `compact` clips"} | read_rates(large),
+        {"run": "reading `full` clips"} | read_rates(store("full", 96)),
+        {"run": "training 4 blocks"} | train(setup, large if setup.on_gpu else small),
+        {"run": "training 1 block, 64 clips"} | train(setup, small, "probe.blocks=1"),
+        {"run": "training 1 block, 640 clips"} | train(setup, large, "probe.blocks=1"),
+    ]

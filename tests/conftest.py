@@ -1,0 +1,72 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.toys import Toy, cli, make_checkpoint, make_dataset
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    # Tests run side by side, and on inputs too small to gain from threads.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+def skip_unless_ci(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (folder := os.environ.get("TAPJEPA_TEST_DATA")):
+        skip_unless_ci("TAPJEPA_TEST_DATA does not name the folder with data/ and reference/")
+    return Path(folder).absolute()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("weights") / "tiny.pt")
+
+
+@pytest.fixture(scope="session")
+def extracted(tmp_path_factory, checkpoint):
+    """A toy dataset and its work folder. Tests that change either take `toy` instead."""
+    folder = tmp_path_factory.mktemp("toy")
+    toy = Toy(make_dataset(folder / "data"), folder / "work", checkpoint)
+    cli(*toy.extract())
+    return toy
+
+
+@pytest.fixture(scope="session")
+def trained(extracted, tmp_path_factory):
+    """With the runs `default`, and `alone`, which is trained on train alone."""
+    toy = copy_of(extracted, tmp_path_factory.mktemp("trained"))
+    cli(*toy.train())
+    cli(*toy.train("train.holdout=1"), "--run", "alone")
+    return toy
+
+
+def copy_of(toy, folder):
+    data, work = (shutil.copytree(old, folder / old.name) for old in (toy.data, toy.work))
+    return Toy(data, work, toy.checkpoint)
+
+
+@pytest.fixture
+def toy(extracted, tmp_path):
+    return copy_of(extracted, tmp_path)
+
+
+@pytest.fixture
+def fresh(toy):
+    """The toy dataset, not yet extracted."""
+    shutil.rmtree(toy.work)
+    return toy

@@ -1,0 +1,171 @@
+import http.server
+import json
+import os
+import shutil
+import socket
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tapjepa
+from tapjepa import TapJepaError
+from tapjepa.extract import catalogue
+from tapjepa.extract.architecture import Architecture
+from tapjepa.extract.backbone import Backbone
+from tapjepa.extract.checkpoints import Checkpoint, open_checkpoint
+from tapjepa.extract.networks import empty_networks
+from tests.toys import make_checkpoint
+
+TAGS = {"pretraining": (0, "both"), "jfaa": (1, "encoder"), "meta_eval": (1, "none")}
+FRAMES = np.random.default_rng(0).integers(0, 256, (2, 4, 32, 48, 3), np.uint8)
+load = partial(tapjepa.load_backbone, heads=2, predictor_heads=2, precision="fp32", device="cpu")
+
+
+def distance(ours, theirs):
+    return float((ours.cpu() - theirs).norm() / theirs.norm())
+
+
+@pytest.mark.parametrize("name", ["tiny_vjepa2", "tiny_vjepa2_1", "tiny_vjepa2_1_distilled"])
+def test_matches_metas_code(shared, name):
+    path = shared / "reference/backbone" / f"{name}.pt"
+    expected = load_file(path.with_suffix(".expected.safetensors"))
+    tags = [tag for tag in TAGS if f"{tag}.encoder" in expected]
+    assert len(tags) == (2 if name == "tiny_vjepa2" else 3)
+    for tag in tags:
+        backbone = load(path, mask_token=TAGS[tag][0], rescale_positions=TAGS[tag][1])
+        encoder, predictor = backbone(expected["frames"], expected["gap_seconds"])
+        assert distance(encoder, expected[f"{tag}.encoder"]) < 1e-4
+        assert distance(predictor, expected[f"{tag}.predictor"]) < 1e-4
+
+
+def released_shapes(shared):
+    released = json.loads((shared / "reference/backbone/checkpoint_shapes.json").read_text())
+    assert len(released) == 8
+    return released
+
+
+def hollow_checkpoint(entry, path, without="nothing"):
+    """Every tensor at its full shape, all of them views of one number."""
+    one = torch.zeros(())
+    encoder, predictor = (
+        {name: one.expand(shape) for name, shape in entry[network].items() if without not in name}
+        for network in ("encoder", "predictor")
+    )
+    torch.save({entry["encoder_key"]: encoder, "predictor": predictor}, path)
+    return open_checkpoint(str(path))
+
+
+def test_all_eight_released_checkpoints_build(shared, tmp_path):
+    for name, entry in released_shapes(shared).items():
+        checkpoint = hollow_checkpoint(
+            entry, tmp_path / f"{len(name)}{entry['encoder_heads']}{name}"
+        )
+        architecture = Architecture.of(checkpoint, None, None)
+        built = empty_networks(checkpoint, architecture).state_dict()
+        assert all(
+            list(t.shape) == entry[n.split(".")[0]][n.split(".", 1)[1]] for n, t in built.items()
+        )
+        assert architecture.encoder.heads == entry["encoder_heads"]
+        assert architecture.predictor.heads == entry["predictor_heads"]
+        assert architecture.distilled == ("dist" in name)
+        assert catalogue.released_width(name) == architecture.encoder.width
+
+
+def test_a_released_model_without_its_last_block_is_refused(shared, tmp_path):
+    entry = released_shapes(shared)["vjepa2_1_vitG_384.pt"]
+    checkpoint = hollow_checkpoint(entry, tmp_path / "cut.pt", without="predictor_blocks.23.")
+    with pytest.raises(TapJepaError, match=r"lacks predictor\.predictor_blocks\.23\."):
+        empty_networks(checkpoint, Architecture.of(checkpoint, None, None))
+
+
+def drop_a_block(_, predictor):
+    for name in [name for name in predictor if name.startswith("predictor_blocks.1.")]:
+        del predictor[name]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (drop_a_block, r"lacks predictor\.predictor_blocks\.1\."),
+        (lambda encoder, _: encoder.update(extra=torch.ones(1)), r"unknown encoder\.extra"),
+        (
+            lambda encoder, _: encoder.update({"norm.bias": torch.ones(1)}),
+            r"misshapen encoder\.norm",
+        ),
+        (lambda encoder, _: encoder.update(code=os.getcwd), "pickled code"),
+    ],
+)
+def test_loading_is_strict(tmp_path, change, message):
+    with pytest.raises(TapJepaError, match=message):
+        load(make_checkpoint(tmp_path / "bad.pt", change=change))
+
+
+def test_a_truncated_checkpoint_is_named(checkpoint, tmp_path):
+    (tmp_path / "cut.pt").write_bytes(checkpoint.read_bytes()[:5000])
+    with pytest.raises(TapJepaError, match=r"cut\.pt is not a whole checkpoint"):
+        load(tmp_path / "cut.pt")
+
+
+def test_the_number_of_mask_tokens_comes_from_the_weights(checkpoint):
+    assert load(checkpoint, mask_token=2)(FRAMES, [1, 1])[1].shape == (2, 6, 32)
+    with pytest.raises(TapJepaError, match="has 3 mask tokens"):
+        load(checkpoint, mask_token=3)
+
+
+def test_a_local_file_needs_no_network(checkpoint, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It went online."))
+    assert load(checkpoint)(FRAMES, [1, 1])[0].shape == (2, 12, 32)
+
+
+def test_known_names_download_once_and_stay_apart(checkpoint, tmp_path, monkeypatch):
+    (served := tmp_path / "served").mkdir()
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=served)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(catalogue, "META_URL", f"http://127.0.0.1:{server.server_port}")
+        (served / "vitl.pt").write_bytes(checkpoint.read_bytes()[:5000])
+        with pytest.raises(TapJepaError, match="cut short"):
+            catalogue.fetch("vitl")
+        names = ["vjepa2_1_vitG_384", "vjepa2_1_vitg_384"]
+        for name in names:
+            shutil.copy(checkpoint, served / f"{name}.pt")
+        paths = list(map(catalogue.fetch, names))
+        server.shutdown()
+    assert list(map(catalogue.fetch, names)) == paths
+    assert len({str(path).lower() for path in paths}) == 2
+    assert paths[0].read_bytes() == checkpoint.read_bytes()
+
+
+@pytest.mark.parametrize(("precision", "noise"), [("fp16", 0.005), ("bf16", 0.04)])
+def test_every_precision_runs_near_fp32(checkpoint, precision, noise):
+    exact = load(checkpoint)(FRAMES, [1, 0.3])
+    rough = load(checkpoint, precision=precision)(FRAMES, [1, 0.3])
+    assert all(0 < distance(*pair) < noise for pair in zip(rough, exact, strict=True))
+
+
+def test_the_compiled_block_gives_the_eager_tokens(checkpoint, capsys):
+    eager = load(checkpoint)
+    compiled = Backbone(eager.checkpoint, eager.settings, eager.device, compiled=True)
+    for ours, theirs in zip(compiled(FRAMES, [1, 0.3]), eager(FRAMES, [1, 0.3]), strict=True):
+        assert distance(ours, theirs) < 1e-5
+    assert "Cannot compile" not in capsys.readouterr().err or not shutil.which("g++")
+
+
+def test_bad_frames_are_refused(checkpoint):
+    with pytest.raises(TapJepaError, match="uint8"):
+        load(checkpoint)(FRAMES / 255, [1, 1])
+    with pytest.raises(TapJepaError, match="2 numbers"):
+        load(checkpoint)(FRAMES, [1])
+
+
+def test_the_digest_follows_the_weights_alone(checkpoint, tmp_path):
+    ours = open_checkpoint(str(checkpoint))
+    assert Checkpoint(tmp_path, dict(reversed(ours.tensors.items())), {}).digest() == ours.digest()
+    assert (
+        open_checkpoint(str(make_checkpoint(tmp_path / "b.pt", seed=1))).digest() != ours.digest()
+    )

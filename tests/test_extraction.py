@@ -1,0 +1,190 @@
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+
+import tapjepa
+from tapjepa import TapJepaError
+from tapjepa.annotation_files import read_annotations
+from tapjepa.extract.augment import evaluation_pixels
+from tapjepa.extract.plan import share
+from tapjepa.processes import Rank
+from tapjepa.recipe import Recipe
+from tapjepa.tokens import pending_views
+from tapjepa.work import Work
+from tests import videos
+from tests.toys import cli, make_checkpoint, spawn
+
+LOSSLESS = "qp=0"
+
+
+def test_a_stored_clip_is_the_backbones_output_for_its_own_frames_alone(extracted):
+    """So no window is ever a slice of a longer encoding."""
+    clip = tapjepa.open_tokens(extracted.work, "validation").read("P01_103_2")
+    assert clip.frame_times.tolist() == [0.88, 1.0, 1.12, 1.24]
+    with av.open(extracted.video("P01_103")) as container:
+        images = [frame.to_image() for frame in container.decode(video=0)]
+    frames = np.stack([evaluation_pixels(images[index], 32) for index in (22, 25, 28, 31)])
+    backbone = tapjepa.load_backbone(extracted.checkpoint, 2, 2, precision="fp32", device="cpu")
+    for stored, exact in zip(
+        (clip.encoder, clip.predictor), backbone(frames[None], [1]), strict=True
+    ):
+        assert (torch.from_numpy(stored) - exact[0]).norm() < 0.01 * exact.norm()
+
+
+def test_later_pixels_and_stop_times_change_no_token(fresh):
+    def clips_with(picture, work):
+        videos.write_video(
+            fresh.video("P01_103"), videos.steady(25, 4), params=LOSSLESS, picture=picture
+        )
+        cli(*replace(fresh, work=work).extract())
+        read = tapjepa.open_tokens(work, "validation").read
+        return [read("P01_103_2"), read("P01_103_2", 0), read("P01_103_2", 1), read("P01_103_3")]
+
+    def changed_after(last_frame):
+        return lambda number: videos.numbered(number, tint=77 * (number > last_frame))
+
+    before = clips_with(videos.numbered, fresh.work)
+    fresh.edit("validation", "00:00:03.90", "00:00:03.99")
+    # The action starts at 2.26 s, in frame 56, and its evaluation view ends in frame 31.
+    for last_frame, unchanged in ((56, 3), (31, 1)):
+        after = clips_with(changed_after(last_frame), fresh.work.with_name(str(last_frame)))
+        for old, new in zip(before[:unchanged], after, strict=False):
+            assert np.array_equal(old.encoder, new.encoder)
+            assert np.array_equal(old.predictor, new.predictor)
+        assert not np.array_equal(before[3].encoder, after[3].encoder)
+
+
+def test_the_documented_lines_read_a_clip_with_plain_zarr(toy, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs/stores.md").read_text()
+    lines = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    monkeypatch.chdir(toy.work.parent)
+    names = {}
+    exec(re.sub(r'narration_id = ".*"', 'narration_id = "P01_103_2"', lines), names)
+    clip = tapjepa.open_tokens(toy.work, "validation").read("P01_103_2")
+    np.testing.assert_allclose(names["encoder"], clip.encoder, atol=1e-5)
+    np.testing.assert_allclose(names["predictor"], clip.predictor, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("split", "name", "draw", "message"),
+    [
+        ("validation", "P01_103_0", None, "no legal frame"),
+        ("validation", "P09_1_1", None, "no action"),
+        ("train", "P01_101_2", None, "no draw=None"),
+        ("train", "P01_101_2", 2, "no draw=2"),
+    ],
+)
+def test_a_clip_that_is_not_there_is_an_error_and_never_zeros(
+    extracted, split, name, draw, message
+):
+    with pytest.raises(TapJepaError, match=message):
+        tapjepa.open_tokens(extracted.work, split).read(name, draw)
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_any_number_of_processes_gives_the_same_tokens(extracted, fresh, processes):
+    assert spawn(*fresh.extract(), processes=processes).returncode == 0
+    assert fresh.chunks() == extracted.chunks()
+
+
+def test_shards_are_balanced_and_add_up(extracted, fresh):
+    for shard in ("1/2", "0/2"):
+        assert len(fresh.chunks()) < 0.6 * len(extracted.chunks())
+        cli(*fresh.extract(), "--shard", shard)
+    assert fresh.chunks() == extracted.chunks()
+
+
+def test_the_real_tables_are_planned_and_divided_evenly(shared, tmp_path, capsys):
+    cli("check", "--annotations", shared / "data/annotations", "--work", tmp_path / "none")
+    assert re.search(r"Actions: 89,977 .*Needed: 5\.[34]\dTB", capsys.readouterr().out, re.DOTALL)
+    work = Work(tmp_path, Recipe(), read_annotations(shared / "data/annotations"), [], frozenset())
+    views = pending_views(work)
+    for number in (0, 63):
+        assert len(share(work, views, Rank(number, 64))) == pytest.approx(len(views) / 64, rel=0.01)
+
+
+def test_raising_the_draws_extracts_only_the_new_ones(toy, capsys):
+    written = {path: path.stat().st_mtime_ns for path in toy.work.rglob("c.*")}
+    cli(*toy.extract())
+    assert "Nothing to do" in capsys.readouterr().err
+    cli(*toy.extract("cache.draws=3"))
+    assert all(path.stat().st_mtime_ns == time for path, time in written.items())
+    assert {path.parent.name for path in set(toy.work.rglob("c.*")) - set(written)} == {"draw2"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "clip.frames=6",
+        "cache.bits=16",
+        "cache.seed=1",
+        "backbone.mask_token=1",
+        "backbone.precision=bf16",
+    ],
+)
+def test_a_changed_fingerprint_is_refused_by_name(extracted, toy, change):
+    key, value = change.split("=")
+    with pytest.raises(TapJepaError, match=f"{key} was .* and is now {value}"):
+        cli(*toy.extract(change))
+    assert toy.chunks() == extracted.chunks()
+    assert (toy.work / "work.json").read_text() == (extracted.work / "work.json").read_text()
+
+
+def test_other_weights_and_other_times_are_refused(toy, tmp_path):
+    other = make_checkpoint(tmp_path / "other.pt", seed=1)
+    with pytest.raises(TapJepaError, match=r"digest of backbone\.checkpoint"):
+        cli(*replace(toy, checkpoint=other).extract())
+    toy.edit("train", "P02_01,00:00:03.50", "P02_01,00:00:03.52")
+    with pytest.raises(TapJepaError, match=r"start of P02_01_3 was 3\.5 s .* now 3\.52 s"):
+        cli(*toy.extract())
+
+
+def test_a_cache_that_will_not_fit_names_settings_that_would(fresh, monkeypatch):
+    usage = shutil.disk_usage(fresh.data)._replace(free=40_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(TapJepaError, match=r"will not fit.*would fit: --set") as refusal:
+        cli(*fresh.extract())
+    assert not fresh.chunks()
+    cli(*fresh.extract(*re.findall(r"--set (\S+)", str(refusal.value))))
+    assert 0 < sum(map(len, fresh.chunks().values())) <= 40_000
+
+
+def test_a_clip_that_overflows_fp16_is_redone_in_bf16(fresh, tmp_path, capsys):
+    def enlarge(encoder, _):
+        encoder["blocks.0.mlp.fc1.weight"] *= 1e3
+        encoder["blocks.0.mlp.fc2.weight"] *= 1e3
+
+    large = replace(fresh, checkpoint=make_checkpoint(tmp_path / "large.pt", change=enlarge))
+    cli(*large.extract("backbone.precision=fp16"))
+    assert "were redone in bf16" in capsys.readouterr().err
+    clip = tapjepa.open_tokens(fresh.work, "test").read("P04_101_3")
+    assert clip.redone_in_bf16
+    assert np.isfinite(clip.encoder).all()
+
+
+def test_nothing_non_finite_is_stored(fresh, tmp_path):
+    broken = make_checkpoint(tmp_path / "nan.pt", change=lambda e, _: e["norm.bias"].fill_(np.nan))
+    with pytest.raises(TapJepaError, match="non-finite"):
+        cli(*replace(fresh, checkpoint=broken).extract())
+    assert not fresh.chunks()
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_so(extracted, fresh, tmp_path):
+    bare = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "c")}
+    result = spawn(*fresh.extract(), "--compile", env=os.environ | bare)
+    assert "running eagerly" in result.stderr
+    assert fresh.chunks() == extracted.chunks()
+
+
+def test_check_can_time_this_machine(fresh, capsys):
+    cli(*fresh.extract(verb="check"), "--time")
+    out = capsys.readouterr().out
+    assert re.search(r"7 of 7 are whole\nExtraction: an estimated .*decoding.*\nTraining: an", out)
+    assert not fresh.work.exists()

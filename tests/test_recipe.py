@@ -1,0 +1,42 @@
+import pytest
+
+from tapjepa import TapJepaError
+from tapjepa.layout import Layout
+from tapjepa.recipe import FusionSettings, Recipe, load_recipe
+
+
+@pytest.mark.parametrize(("name", "megabytes"), [("paper", 32.6), ("full", 16.3), ("compact", 2.1)])
+def test_shipped_recipes_have_the_designed_size(name, megabytes):
+    layout = Layout.of(load_recipe(name), 1664)
+    assert layout.dtype.itemsize / 1e6 == pytest.approx(megabytes, rel=0.03)
+
+
+def test_default_fused_epochs_are_the_papers():
+    assert list(FusionSettings().epochs(20)) == list(range(12, 21))
+    assert list(FusionSettings().epochs(1)) == [1]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("cache.draw=2", "Did you mean cache.draws"),
+        ("probes.heads=2", "Did you mean probe.heads"),
+        ("cache.bits=7", "cache.bits=7"),
+        ("clip.frames=31", "multiple of 2"),
+        ("clip.resolution=4096", "1024"),
+        ("cache.draws=1000000", "100"),
+        ("train.holdout=nan", "finite"),
+        ("train.learning_rate=1e-3,1e-4", "one for each replica"),
+        ("fusion.replica_weights.verb=1,-1", "greater than or equal to 0"),
+        ("cache.draws", "KEY=VALUE"),
+    ],
+)
+def test_bad_settings_are_named(assignment, message):
+    with pytest.raises(TapJepaError, match=message):
+        Recipe().with_sets([assignment])
+
+
+def test_a_recipe_file_saved_by_windows_reads_the_same(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_bytes(b"\xef\xbb\xbf[cache]\r\ndraws = 2\r\n[fusion]\r\nbalance = 'off'\r\n")
+    assert load_recipe(str(path)) == Recipe().with_sets(["cache.draws=2", "fusion.balance=off"])

@@ -1,0 +1,142 @@
+"""The dataset as people really have it, with its faults."""
+
+import os
+import shutil
+import signal
+import time
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+
+import tapjepa
+from tapjepa import TapJepaError
+from tapjepa.extract.clips import cut_clips
+from tapjepa.extract.sources import Source
+from tapjepa.extract.workers import Failure, Task, run_tasks
+from tapjepa.recipe import Recipe
+from tapjepa.windows import View
+from tests import videos
+from tests.toys import cli, spawn
+
+
+def test_every_layout_over_several_roots(extracted, fresh, tmp_path, capsys):
+    old = tmp_path / "older torrent"
+    (old / "videos/test/P01").mkdir(parents=True)
+    fresh.video("P01_101").rename(old / "videos/test/P01/P01_101.mp4")
+    fresh.video("P01_101").write_bytes(b"a partial download")
+    for name in ("P01_102", "P02_01", "P02_02"):
+        fresh.video(name).unlink()
+    videos.write_tar(fresh.data / "P01/flow_frames/P01_102.tar", range(100), "./u/")
+    videos.write_tar(fresh.data / "P01/rgb_frames/P01_102.tar", range(212))
+    videos.write_tar(old / "frames_rgb_flow/flow/train/P02/P02_01.tar", range(120), "./u/")
+    videos.write_tar(old / "frames_rgb_flow/rgb/train/P02/P02_01.tar", range(240))
+    videos.write_folder(fresh.data / "P02/rgb_frames/P02_02", range(240))
+
+    cli(*fresh.extract(), "--data", old)
+    assert "Mixed source kinds (1 folder, 2 tar, 4 video)" in capsys.readouterr().err
+    assert fresh.chunks().keys() == extracted.chunks().keys()
+    ours, theirs = (tapjepa.open_tokens(toy.work, "train") for toy in (fresh, extracted))
+    assert np.array_equal(ours.read("P01_101_3", 0).encoder, theirs.read("P01_101_3", 0).encoder)
+
+
+@pytest.mark.parametrize(
+    ("count", "hole", "message"),
+    [(120, None, "has 120 frames, but"), (300, None, "has 300 frames, but"), (240, 77, "frame 77")],
+)
+def test_wrong_frame_counts_are_named_before_any_backbone_work(fresh, capsys, count, hole, message):
+    fresh.video("P02_01").unlink()
+    folder = videos.write_folder(fresh.data / "P02/rgb_frames/P02_01", range(count))
+    if hole:
+        (folder / f"frame_{hole:010}.jpg").unlink()
+    with pytest.raises(TapJepaError, match="P02_01"):
+        cli(*fresh.extract())
+    log = capsys.readouterr().err
+    assert log.index(message) < log.index("Extracting")
+
+
+def test_truncated_and_missing_sources_are_named(fresh, capsys):
+    fresh.video("P01_101").unlink()
+    fresh.video("P02_01").unlink()
+    os.truncate(videos.write_tar(fresh.data / "P02_01.tar", range(240)), 200_000)
+    with pytest.raises(TapJepaError, match="P01_101, P02_01"):
+        cli(*fresh.extract(verb="check"))
+    log = capsys.readouterr().err
+    assert "P01_101: is missing" in log
+    assert "P02_01.tar is truncated" in log
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_half_downloaded_video_is_named_and_the_others_finish(extracted, fresh, processes):
+    path = fresh.video("P04_101")
+    os.truncate(path, path.stat().st_size - 2000)
+    result = spawn(*fresh.extract(), processes=processes)
+    assert result.returncode != 0
+    assert "P04_101.MP4 is truncated" in result.stderr
+    assert processes > 1 or "Traceback" not in result.stderr
+    assert fresh.chunks() == {k: v for k, v in extracted.chunks().items() if "test" not in k}
+
+
+def test_a_skipped_video_gets_the_prior_until_it_arrives(trained, fresh, tmp_path):
+    away = shutil.move(fresh.video("P04_101"), tmp_path / "away")
+    cli(*fresh.extract(), "--skip-video", "P04_101")
+    cli(*fresh.train())
+    results, usual = fresh.submit()["results"], trained.submit()["results"]
+    assert all(scores == usual["P04_101_0"] for scores in results.values())
+
+    shutil.move(away, fresh.video("P04_101"))
+    cli(*fresh.extract())
+    cli(*fresh.train())
+    late = fresh.submit()["results"]["P04_101_3"]["verb"]
+    assert late == pytest.approx(usual["P04_101_3"]["verb"], abs=0.05)
+
+
+def test_undecodable_packets_are_recorded_and_summarised(fresh, capsys):
+    videos.damage_packet(fresh.video("P04_101"), 25)
+    cli(*fresh.extract())
+    assert "stand in for undecodable ones in P04_101 (1 clips)" in capsys.readouterr().err
+    assert tapjepa.open_tokens(fresh.work, "test").read("P04_101_2").stand_in_frames > 0
+
+
+def hang(beat):
+    yield "started"
+    time.sleep(600)
+
+
+def crash(beat):
+    yield os.kill(os.getpid(), signal.SIGKILL)
+
+
+def succeed(beat):
+    yield "finished"
+
+
+def test_hung_and_crashed_decoders_cost_only_their_videos():
+    tasks = [Task("a", hang), Task("b", crash), Task("c", succeed)]
+    assert list(run_tasks(tasks, workers=1, timeout_seconds=5)) == [
+        "started",
+        Failure("a", "hung its decoder for 5 s, which was stopped"),
+        Failure("b", "crashed its decoder"),
+        "finished",
+    ]
+
+
+def test_decoder_memory_is_flat_over_500_clips_with_a_slow_consumer(tmp_path):
+    def large(number):
+        return videos.numbered(number).repeat(5, 0).repeat(5, 1)
+
+    path = videos.write_video(tmp_path / "long.mp4", videos.steady(25, 130), picture=large)
+    views = [View("train", n, 0, f"a{n}", "long", (8 + n) * 250_000_000) for n in range(500)]
+    recipe = Recipe().with_sets(["clip.frames=4", "clip.resolution=128"])
+    task = Task("long", partial(cut_clips, Source("long", path, "video"), views, recipe, True))
+    earlier, sizes = set(psutil.Process().children()), []
+    for count, _ in enumerate(run_tasks([task], workers=1)):
+        if count % 50 == 20:
+            time.sleep(0.2)
+            (worker,) = set(psutil.Process().children()) - earlier
+            sizes.append(worker.memory_info().rss)
+    assert count == 499
+    # All the video's frames would take 1.5 GB.
+    assert max(sizes) < 0.7e9
+    assert max(sizes[5:]) < max(sizes[:5]) + 0.05e9
