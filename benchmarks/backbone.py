@@ -11,7 +11,8 @@ from tapjepa.extract.architecture import Architecture, Stack
 from tapjepa.extract.backbone import Backbone, target_slice
 from tapjepa.extract.checkpoints import Checkpoint
 from tapjepa.extract.networks import Networks
-from tapjepa.extract.tokenizer import batch_clips, clips_per_second
+from tapjepa.extract.timing import clips_per_second
+from tapjepa.extract.tokenizer import batch_clips
 from tapjepa.layout import Layout
 from tapjepa.probe.timing import seconds_of
 from tapjepa.recipe import BackboneSettings

@@ -34,7 +34,7 @@ PROBES = [
     "probe.width=64",
     "probe.blocks=4",
     "train.batch_clips=16",
-    "train.learning_rate=2e-3",
+    "train.learning_rate=5e-3",
     "cache.draws=1",
 ]
 REFERENCE = "16 bits, all tokens, 1 draw, 4 blocks, mask token 0"

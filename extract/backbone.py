@@ -58,10 +58,6 @@ class Backbone:
         chosen = choose_device(device)
         return cls(open_checkpoint(settings.checkpoint), settings, chosen, compiled)
 
-    @property
-    def width(self) -> int:
-        return self.architecture.encoder.width
-
     def fingerprint(self) -> dict[str, Any]:
         return {
             WEIGHTS_KEY: self.checkpoint.digest(),

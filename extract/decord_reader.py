@@ -3,14 +3,17 @@
 import importlib.util
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 from PIL import Image
 
 from tapjepa.extract.packets import open_video
 from tapjepa.extract.pyav_reader import PyavReader
+from tapjepa.extract.timeline import Beat
 
 BURST_BYTES = 400_000_000
 
@@ -51,7 +54,8 @@ class DecordReader:
         with open_video(self.fallback.path) as (_, stream):
             most = max(1, BURST_BYTES // (3 * stream.width * stream.height))
         try:
-            video = decord.VideoReader(str(self.fallback.path), num_threads=1)
+            with _beating_while_reading(self.fallback.beat):
+                video = decord.VideoReader(str(self.fallback.path), num_threads=1)
             if len(video) != len(self.timeline.ticks):
                 return
             for burst in self._bursts(frames, most):
@@ -91,6 +95,26 @@ class DecordReader:
         # An idle reader goes on decoding into memory until it is rewound.
         video.seek(0)
         return decoded
+
+
+@contextmanager
+def _beating_while_reading(beat: Beat) -> Iterator[None]:
+    """decord reads a whole file to open it, which can take minutes on a shared disk."""
+    over, process = threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        before = process.io_counters().read_chars
+        while not over.wait(0.5):
+            if (now := process.io_counters().read_chars) > before + 100_000:
+                beat()
+                before = now
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
 
 
 @contextmanager

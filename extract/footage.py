@@ -57,7 +57,8 @@ def jpeg_stills(source: Source, instants_ns: Sequence[int]) -> list[bytes]:
 
 
 def _duration(source: Source, beat: Beat) -> Iterator[float]:
-    source.require_whole(beat)
+    if source.kind == "video":
+        source.require_whole(beat)
     yield source.open(beat, use_decord=False).timeline.end_seconds
 
 

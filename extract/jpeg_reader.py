@@ -17,7 +17,7 @@ from tapjepa.extract.timeline import Beat, Timeline, require_frame_size
 FRAME_NAME = re.compile(r"frame_(\d{1,10})\.jpe?g", re.IGNORECASE)
 MAX_JPEG_BYTES = 100_000_000
 
-Span = tuple[Path, int, int]
+Span = tuple[str, int, int]
 """A file, and the offset and length of one JPEG in it."""
 
 
@@ -26,7 +26,7 @@ class JpegReader:
 
     def __init__(self, path: Path, rate: Fraction, beat: Beat) -> None:
         self.beat = beat
-        spans = _folder_spans(path) if path.is_dir() else _tar_spans(path, beat)
+        spans = _folder_spans(path, beat) if path.is_dir() else _tar_spans(path, beat)
         if not spans:
             raise VideoError("has no frames named like frame_0000000001.jpg")
         if min(spans) != 1:
@@ -42,7 +42,7 @@ class JpegReader:
         for frame in frames:
             self.beat()
             path, offset, length = self._spans[frame]
-            with path.open("rb") as file:
+            with Path(path).open("rb") as file:
                 file.seek(offset)
                 data = file.read(min(length, MAX_JPEG_BYTES))
             try:
@@ -54,9 +54,13 @@ class JpegReader:
             yield rgb
 
 
-def _folder_spans(folder: Path) -> dict[int, Span]:
-    matches = (FRAME_NAME.fullmatch(entry.name) for entry in os.scandir(folder))
-    return {int(match[1]): (folder / match[0], 0, MAX_JPEG_BYTES) for match in matches if match}
+def _folder_spans(folder: Path, beat: Beat) -> dict[int, Span]:
+    spans = {}
+    for entry in os.scandir(folder):
+        beat()
+        if match := FRAME_NAME.fullmatch(entry.name):
+            spans[int(match[1])] = (entry.path, 0, MAX_JPEG_BYTES)
+    return spans
 
 
 def _tar_spans(path: Path, beat: Beat) -> dict[int, Span]:
@@ -69,7 +73,7 @@ def _tar_spans(path: Path, beat: Beat) -> dict[int, Span]:
                 if {"u", "v"}.intersection(folders):
                     raise VideoError("holds optical flow, not RGB frames")
                 if member.isfile() and (match := FRAME_NAME.fullmatch(name)):
-                    spans[int(match[1])] = (path, member.offset_data, member.size)
+                    spans[int(match[1])] = (str(path), member.offset_data, member.size)
             if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
                 raise tarfile.ReadError("no end marker")
     except tarfile.TarError as error:

@@ -1,8 +1,10 @@
 """What a video's packets tell without being decoded."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -12,10 +14,13 @@ from av.video.stream import VideoStream
 
 from tapjepa.annotations import Ints, Mask
 from tapjepa.errors import VideoError
-from tapjepa.extract.timeline import Beat, Timeline, require_frame_size
+from tapjepa.extract.timeline import Beat, Timeline, require_few_faults, require_frame_size
 
 # Playlists and scripts that point at other files or hosts are not videos.
 _OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "file"}
+
+SAMPLED_PACKETS = 100
+CODEC_DELAY_SECONDS = Fraction(1, 10)
 
 
 @contextmanager
@@ -34,14 +39,21 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
 
 
 def header_seconds(path: Path) -> float:
-    """The duration in the header, or 0, once the file is known to be as long as its index."""
-    with open_video(path) as (_, stream):
-        size = path.stat().st_size
-        if len(index := stream.index_entries):
-            last = index[len(index) - 1]
-            if last.pos + last.size > size:
-                raise VideoError(f"is truncated: {size:,} of {last.pos + last.size:,} bytes")
+    """The duration in the header, or 0, once the file is seen to hold what its index lists."""
+    with open_video(path) as (_, stream), path.open("rb", buffering=0) as file:
+        index, size = stream.index_entries, path.stat().st_size
+        if count := len(index):
+            if (needed := index[count - 1].pos + index[count - 1].size) > size:
+                raise VideoError(f"is truncated: {size:,} of {needed:,} bytes")
+            sample = [index[i].pos for i in range(0, count, max(1, count // SAMPLED_PACKETS))]
+            blank = sum(_is_blank(os.pread(file.fileno(), 8, position)) for position in sample)
+            require_few_faults(blank, len(sample))
         return float((stream.duration or 0) * (stream.time_base or 0))
+
+
+def _is_blank(packet: bytes | memoryview) -> bool:
+    """An unfinished torrent has its full size, with zeros where pieces are missing."""
+    return not any(packet[:8])
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,7 @@ class Packets:
 
 
 def scan_packets(path: Path, beat: Beat) -> Packets:
-    rows = []
+    rows, blank = [], 0
     with open_video(path) as (container, stream):
         for packet in container.demux(stream):
             if packet.size:
@@ -77,6 +89,7 @@ def scan_packets(path: Path, beat: Beat) -> Packets:
                 rows.append(
                     (packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
                 )
+                blank += _is_blank(memoryview(packet))
                 beat()
         assert stream.time_base is not None
         tick_seconds = stream.time_base
@@ -92,6 +105,7 @@ def scan_packets(path: Path, beat: Beat) -> Packets:
             and len(container.streams.video) == 1
             and stream.frames == len(rows)
         )
+    require_few_faults(blank, len(rows))
     pts, durations, is_keyframe, is_hidden = np.array(rows, np.int64).reshape(-1, 4).T
     keyframes, order = np.flatnonzero(is_keyframe), np.argsort(pts)
     if not len(keyframes) or is_hidden.all():
@@ -100,8 +114,11 @@ def scan_packets(path: Path, beat: Beat) -> Packets:
         raise VideoError("shows two frames at one time; convert it to a constant rate")
     visible = order[is_hidden[order] == 0]
     shown = visible[pts[visible] >= pts[keyframes[0]]]
-    # Time is a player's clock: it starts with the picture, or with the sound if that is earlier.
-    ticks = pts[shown] - min([pts[visible[0]], *sound_starts])
+    # Time is a player's clock: it starts with the picture, or with the sound if that is earlier
+    # by more than a codec's own delay.
+    picture_start = int(pts[visible[0]])
+    earlier = [s for s in sound_starts if (picture_start - s) * tick_seconds > CODEC_DELAY_SECONDS]
+    ticks = pts[shown] - min(earlier, default=picture_start)
     last_duration = max(durations[shown[-1]], *np.diff(ticks[-2:]), 0)
     timeline = Timeline(
         ticks, tick_seconds, int(ticks[-1] + last_duration), np.ones(len(shown), bool)

@@ -1,19 +1,15 @@
-"""What an extraction has left to do, whether it fits, and who does which part."""
+"""What an extraction has left to do, and whether it fits."""
 
-import heapq
 import math
 import os
 import shutil
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from tapjepa.console import format_bytes
-from tapjepa.errors import TapJepaError
+from tapjepa.errors import TapJepaError, first_few
 from tapjepa.extract.catalogue import released_width
 from tapjepa.layout import Layout
-from tapjepa.processes import Rank
 from tapjepa.recipe import BackboneSettings
 from tapjepa.tokens import CHECKSUM_BYTES, pending_views
 from tapjepa.windows import View, split_draws
@@ -36,11 +32,13 @@ class Plan:
 
     @classmethod
     def of(cls, work: Work, width: int) -> Self:
+        if unknown := work.skipped_videos - work.annotations.video_ids:
+            raise TapJepaError(f"No action is in the skipped video {first_few(sorted(unknown))}.")
         if Work.exists(work.root):
             Work.open(work.root).require_same_clips(work)
         root = work.root.absolute()
         disk = next(folder for folder in (root, *root.parents) if folder.exists())
-        # Measured before the clips are listed, while other processes can only be filling it.
+        # Measured before the clips are listed, so that none written meanwhile counts twice.
         free_bytes, inodes = shutil.disk_usage(disk).free, os.statvfs(disk)
         free_files = inodes.f_favail if inodes.f_files else math.inf
         return cls(work, Layout.of(work.recipe, width), pending_views(work), free_bytes, free_files)
@@ -92,42 +90,3 @@ def encoder_width(settings: BackboneSettings) -> int:
     from tapjepa.extract.checkpoints import open_checkpoint
 
     return open_checkpoint(settings.checkpoint).shape("encoder.patch_embed.proj.weight")[0]
-
-
-def share(work: Work, pending: Iterable[View], rank: Rank) -> list[View]:
-    """This process's part of the pending clips, balanced by clips.
-
-    Processes start at different times and do not talk. So the division depends on the
-    annotations alone, never on what is done already.
-    """
-    videos: dict[str, list[tuple[int, str, int]]] = defaultdict(list)
-    for split, actions in work.annotations.splits.items():
-        clips = len(split_draws(split, work.recipe.cache.draws))
-        for video, start, name in zip(
-            actions.video_ids, actions.start_ns.tolist(), actions.narration_ids, strict=True
-        ):
-            videos[video].append((start, name, clips))
-    most = math.ceil(sum(map(len, videos.values())) / (4 * rank.total))
-    parts = [
-        sorted(actions)[start : start + most]
-        for actions in videos.values()
-        for start in range(0, len(actions), most)
-    ]
-    loads = [(0, number) for number in range(rank.total)]
-    mine: set[str] = set()
-    for clips, part in sorted(((sum(a[2] for a in part), part) for part in parts), reverse=True):
-        load, number = loads[0]
-        heapq.heapreplace(loads, (load + clips, number))
-        if number == rank.number:
-            mine.update(name for _, name, _ in part)
-    return [view for view in pending if view.narration_id in mine]
-
-
-def passes(views: list[View], workers: int) -> list[list[View]]:
-    """One pass a video, longest first. A video is cut up only if it would leave workers idle."""
-    videos = defaultdict(list)
-    for view in sorted(views, key=lambda view: view.start_ns):
-        videos[view.video_id].append(view)
-    most = max(64, math.ceil(len(views) / workers))
-    parts = [v[start : start + most] for v in videos.values() for start in range(0, len(v), most)]
-    return sorted(parts, key=len, reverse=True)

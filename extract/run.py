@@ -13,14 +13,15 @@ from typing import Any
 import psutil
 
 from tapjepa.console import progress, say
-from tapjepa.errors import TapJepaError, VideoError, first_few
+from tapjepa.errors import VideoError, first_few
 from tapjepa.extract.clips import Clip, cut_clips
-from tapjepa.extract.plan import Plan, encoder_width, passes, share
+from tapjepa.extract.plan import Plan, encoder_width
+from tapjepa.extract.shares import passes, share
 from tapjepa.extract.survey import Survey, report, require_no_failures, survey
-from tapjepa.extract.workers import DEFAULT_TIMEOUT_SECONDS, Failure, Task, run_tasks
+from tapjepa.extract.workers import Failure, Task, run_tasks
 from tapjepa.files import locked, remove_abandoned
 from tapjepa.layout import Layout
-from tapjepa.processes import Rank, cores
+from tapjepa.processes import DECODE_TIMEOUT_SECONDS, Rank, cores
 from tapjepa.tokens import TokenStore
 from tapjepa.windows import View
 from tapjepa.work import Work, clip_settings
@@ -39,7 +40,7 @@ class Options:
     workers: int | None = None
     compiled: bool | None = None
     use_decord: bool = True
-    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    timeout_seconds: float = DECODE_TIMEOUT_SECONDS
     shard: Rank = Rank()  # noqa: RUF009
 
     @property
@@ -50,18 +51,18 @@ class Options:
 
 def extract(work: Work, options: Options) -> None:
     """Do all the work that can be done; then raise an error if any video was bad."""
-    rank = Rank.in_job().within(options.shard)
-    _require_known_videos(work)
+    rank, shard = Rank.in_job(), options.shard
+    lock = work.lock_file("extract-{}of{}-{}of{}".format(*shard, *rank))
     width = encoder_width(work.recipe.backbone)
     with (
         _leaving_together(),
-        locked(work.lock_file(f"extract-{rank.number}-of-{rank.total}"), "extracting these clips"),
+        locked(lock, "extracting these clips"),
     ):
         plan = Plan.of(work, width)
         if rank.number == 0 and plan.pending:
             say(plan.summary())
         plan.require_room()
-        views = share(work, plan.pending, rank)
+        views = share(work, plan.pending, shard, rank)
         videos = {view.video_id for view in views}
         found = survey(work, videos, options.worker_count, options.timeout_seconds)
         if found.sources or not views:
@@ -126,12 +127,6 @@ def _fill_store(
     if stand_ins:
         counts = first_few(f"{video} ({count} clips)" for video, count in sorted(stand_ins.items()))
         say(f"Earlier frames stand in for undecodable ones in {counts}.")
-
-
-def _require_known_videos(work: Work) -> None:
-    known = {video for actions in work.annotations.splits.values() for video in actions.video_ids}
-    if unknown := work.skipped_videos - known:
-        raise TapJepaError(f"No action is in the skipped video {first_few(sorted(unknown))}.")
 
 
 @contextmanager

@@ -46,14 +46,16 @@ class Source:
             if self.info and abs(seconds - self.info.seconds) > DURATION_SLACK_SECONDS:
                 raise VideoError(f"lasts {seconds:.2f} s, not the {self.info.seconds:.2f} s listed")
             return
+        # Nothing else could show that the frames were cut at another rate, which would leak.
+        if not self.info:
+            raise VideoError("needs a row in EPIC_100_video_info.csv, to check its frames against")
         frames, rate = len(self.open(beat).timeline.ticks), self._jpeg_rate()
-        if self.info:
-            expected = round(self.info.seconds * rate)
-            if not expected - FEWER_JPEGS <= frames <= expected + MORE_JPEGS:
-                raise VideoError(
-                    f"has {frames:,} frames, but {self.info.seconds:.2f} s at "
-                    f"{float(rate):g} fps need {expected:,}"
-                )
+        expected = round(self.info.seconds * rate)
+        if not expected - FEWER_JPEGS <= frames <= expected + MORE_JPEGS:
+            raise VideoError(
+                f"has {frames:,} frames, but {self.info.seconds:.2f} s at {float(rate):g} fps "
+                f"need {expected:,}"
+            )
 
     def _jpeg_rate(self) -> Fraction:
         if rate := official_jpeg_rate(self.video_id):

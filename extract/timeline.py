@@ -13,6 +13,8 @@ from tapjepa.errors import VideoError
 from tapjepa.windows import SECOND_NS
 
 MAX_FRAME_PIXELS = 8192 * 4320
+OLDEST_STAND_IN_SECONDS = 12
+"""Longer than the usual distances between keyframes, which is what one bad packet can cost."""
 
 Beat = Callable[[], None]
 """Called often during long work, to show that the decoder has not hung."""
@@ -53,20 +55,21 @@ class Timeline:
             raise VideoError(f"shows nothing until {self.seconds(0):.3f} s")
         floors = [ns * tick.denominator // (tick.numerator * SECOND_NS) for ns in instants_ns]
         frames = np.maximum(np.searchsorted(self.ticks, floors, side="right") - 1, 0)
-        lost = ~self.usable[frames]
+        due, lost = frames, ~self.usable[frames]
         if lost.any():
             usable = np.flatnonzero(self.usable[: frames[-1] + 1])
             if not len(usable):
                 raise VideoError(f"has no decodable frame up to {float(last):.3f} s")
             # Where the video begins with damage, its first usable frame acts as its first frame.
             frames = usable[np.maximum(np.searchsorted(usable, frames, side="right") - 1, 0)]
+            if int((self.ticks[due] - self.ticks[frames]).max()) * tick > OLDEST_STAND_IN_SECONDS:
+                raise VideoError(f"is undecodable for a long stretch before {float(last):.3f} s")
         return Pick(frames.tolist(), int(lost.sum()))
 
     def mark_damaged(self, frames: Mask | int) -> DamageFound:
         self.usable[frames] = False
         self.faults += 1
-        if self.faults > max(10, len(self.ticks) // 1000):
-            raise VideoError(f"is undecodable in {self.faults} places or more")
+        require_few_faults(self.faults, len(self.ticks))
         return DamageFound()
 
 
@@ -75,6 +78,11 @@ class FrameReader(Protocol):
 
     def read(self, frames: Sequence[int]) -> Iterator[Image.Image]:
         """These frames, given in rising order, upright and in RGB. May raise `DamageFound`."""
+
+
+def require_few_faults(faults: int, frames: int) -> None:
+    if faults > max(10, frames // 1000):
+        raise VideoError(f"has {faults:,} undecodable packets or more. Is it only partly fetched?")
 
 
 def require_frame_size(width: int, height: int) -> None:

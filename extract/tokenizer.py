@@ -1,6 +1,5 @@
 """From clips to their stored records, keeping the device busy."""
 
-import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -12,8 +11,7 @@ from torch import Tensor
 from tapjepa.codec import encode, pool
 from tapjepa.extract.backbone import Backbone
 from tapjepa.extract.clips import Clip
-from tapjepa.layout import PATCH_PIXELS, Bytes, Layout
-from tapjepa.windows import View
+from tapjepa.layout import Bytes, Layout
 
 BATCH_TOKENS = {"cuda": 32768, "cpu": 1280}
 MAX_BATCH_CLIPS = 16
@@ -75,15 +73,3 @@ def _collect(batch: _Launched, backbone: Backbone, layout: Layout) -> Iterator[R
             clip.view, clip.gap_seconds, clip.frame_times, clip.stand_in_frames, not finite
         )
         yield Record(clip, np.concatenate([encoded.numpy(), provenance]), not finite)
-
-
-def clips_per_second(backbone: Backbone, layout: Layout, batches: int) -> float:
-    """The rate on random pixels, after one batch that loads the weights and compiles."""
-    side = layout.grid * PATCH_PIXELS
-    noise = np.random.default_rng(0).integers(0, 256, (layout.frames, side, side, 3), np.uint8)
-    clip = Clip(View("train", 0, 0, "noise", "noise", 0), noise, 1.0, [0.0] * layout.frames, 0)
-    batch = [clip] * batch_clips(layout, backbone.device)
-    list(tokenize(batch, backbone, layout))
-    started = time.perf_counter()
-    count = sum(1 for _ in tokenize(batch * batches, backbone, layout))
-    return count / (time.perf_counter() - started)

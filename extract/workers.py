@@ -20,9 +20,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tapjepa.errors import VideoError
 from tapjepa.extract.timeline import Beat
+from tapjepa.processes import DECODE_TIMEOUT_SECONDS
 
 T = TypeVar("T")
-DEFAULT_TIMEOUT_SECONDS = 120.0
 
 
 class Task(NamedTuple, Generic[T]):
@@ -83,7 +83,7 @@ class _Worker:
 
 
 def run_tasks(
-    tasks: Sequence[Task[T]], workers: int, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    tasks: Sequence[Task[T]], workers: int, timeout_seconds: float = DECODE_TIMEOUT_SECONDS
 ) -> Iterator[T | Failure]:
     """Results as they come. Workers wait for a slow consumer, so memory stays bounded."""
     waiting = deque(tasks)

@@ -52,7 +52,7 @@ def write_submission(holdout: Holdout, split: Literal["test", "validation"], out
             "of validation. Train another with --set train.holdout=1."
         )
     for run in runs:
-        if diverged := sorted(set(range(run.recipe.probe.replicas)) - set(run.sound_replicas())):
+        if diverged := run.diverged_replicas():
             say(f"Leaving out the replicas of {run.name} that diverged: {first_few(diverged)}.")
 
     settings, classes = holdout.fit.settings, holdout.ensemble.classes

@@ -23,6 +23,9 @@ class MicroBatch(NamedTuple):
     clips: int
     recompute: bool
 
+    def at_most(self, clips: int) -> "MicroBatch":
+        return MicroBatch(max(1, min(self.clips, clips)), self.recompute)
+
     def smaller(self) -> "MicroBatch":
         if self == (1, True):
             raise TapJepaError(

@@ -32,11 +32,7 @@ def describe_run(work: Work, name: str, recipe: Recipe) -> Run:
     verbs = np.concatenate([train.verbs, np.delete(validation.verbs, held)])
     nouns = np.concatenate([train.nouns, np.delete(validation.nouns, held)])
     classes = Classes.count(verbs, nouns, len(annotations.verb_names), len(annotations.noun_names))
-    identity = recipe.flat("probe", "train") | {
-        "cache.draws": recipe.cache.draws,
-        "the labels' digest": annotations.label_digest(),
-    }
-    return Run(work, name, recipe, classes, held, len(held) < len(validation), identity)
+    return Run(work, name, recipe, classes, held, len(held) < len(validation), work.skipped_videos)
 
 
 @dataclass(frozen=True)
@@ -49,10 +45,15 @@ class Schedule:
 
     @classmethod
     def of(cls, run: Run, store: TokenStore) -> Self:
-        held = set(run.holdout_rows.tolist())
+        held_rows = set(run.holdout_rows.tolist())
         draws = [
-            store.stored_views("train", draw)
-            + [view for view in store.stored_views("validation", draw) if view.row not in held]
+            [
+                view
+                for view in store.stored_views("train", draw)
+                + store.stored_views("validation", draw)
+                if view.video_id not in run.left_out_videos
+                and (view.split == "train" or view.row not in held_rows)
+            ]
             for draw in range(min(run.recipe.cache.draws, run.recipe.train.epochs))
         ]
         if not all(draws):

@@ -49,8 +49,12 @@ class Scorer:
         size = self.stream.clips
         starts = range(0, len(mine), size)
         batches = ([self.views[part][row] for row in mine[at : at + size]] for at in starts)
-        for at, records in zip(starts, self.stream.batches(batches), strict=True):
-            logits[:, places[at : at + size]] = self.engine.score(probes, records).cpu().numpy()
+        with progress(
+            f"Scoring {part}", len(mine), "clip", show=not self.rank.number, brief=True
+        ) as bar:
+            for at, records in zip(starts, self.stream.batches(batches), strict=True):
+                logits[:, places[at : at + size]] = self.engine.score(probes, records).cpu().numpy()
+                bar.update(len(records))
         if self.rank.total > 1:
             for some in logits:
                 self._gather(some, mine)
@@ -88,10 +92,7 @@ class Scorer:
             logits = self.run.scores(replica, epoch, part)
         except StoreError:
             return False
-        # Clips can arrive after training only from a video that was skipped.
-        skipped = self.run.work.skipped_videos
-        late = [row for row, view in self.views[part].items() if view.video_id in skipped]
-        return not np.isnan(logits[late, 0]).any()
+        return not np.isnan(logits[list(self.views[part]), 0]).any()
 
     def score_again(self, stale: list[tuple[Part, int, list[int]]]) -> None:
         run, width = self.run, self.engine.stored.width

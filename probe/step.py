@@ -1,5 +1,6 @@
 """The training step and the scoring pass, from stored records on the device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,9 +16,10 @@ from tapjepa.devices import fastest_attention, has_bf16, maybe_compile
 from tapjepa.errors import TapJepaError
 from tapjepa.layout import Layout
 from tapjepa.probe.loss import focal_loss
-from tapjepa.probe.memory import CPU_TOKENS, MicroBatch, device_bytes, fit_micro_batch
+from tapjepa.probe.memory import CPU_TOKENS, device_bytes, fit_micro_batch
 from tapjepa.probe.model import Probe, blank_probe
 from tapjepa.probe.replica import Replica
+from tapjepa.processes import Rank
 from tapjepa.recipe import Recipe
 from tapjepa.windows import View, clip_rng
 
@@ -38,29 +40,28 @@ class Engine:
         stored: Layout,
         classes: Classes,
         device: torch.device,
-        replicas: int = 1,
+        replicas: int = 0,
         compiled: bool | None = None,
     ) -> None:
         self.settings, self.stored, self.device = recipe.train, stored, device
         self.seen = _as_the_probe_sees(stored, recipe)
         self.kept_tokens = max(1, round(self.seen.tokens * (1 - self.settings.token_dropout)))
         shape = blank_probe(recipe.probe, stored.width, classes, "meta")
-        self.micro = fit_micro_batch(
-            shape,
-            replicas,
-            stored,
-            self.kept_tokens,
-            recipe.train.batch_clips,
-            device_bytes(device),
+        # Without replicas to train, there is no optimiser's state and no stream to make room for.
+        streamed = recipe.train.batch_clips if replicas else 0
+        self.micro, self._scoring = (
+            fit_micro_batch(shape, replicas, stored, tokens, streamed, device_bytes(device))
+            for tokens in (self.kept_tokens, self.seen.tokens)
         )
         pays = device.type == "cuda" or shape.width >= NARROWEST_MIXED_ON_CPU
         self.mixed = self.settings.precision == "bf16" or (
             self.settings.precision == "auto" and pays and has_bf16(device)
         )
         if device.type == "cpu":
-            clips = min(self.micro.clips, max(1, CPU_TOKENS // self.kept_tokens))
-            self.micro = MicroBatch(clips, self.micro.recompute)
-        self._loss = maybe_compile(_loss, device, compiled)
+            self.micro = self.micro.at_most(CPU_TOKENS // self.kept_tokens)
+            self._scoring = self._scoring.at_most(CPU_TOKENS // self.seen.tokens)
+        self.micro = self.micro.at_most(math.ceil(recipe.train.batch_clips / Rank.in_job().total))
+        self._compiled_loss = maybe_compile(_loss, device, compiled)
 
     def step(
         self,
@@ -100,12 +101,12 @@ class Engine:
             tokens = self._tokens(records[some])
             if kept is not None:
                 tokens = tokens.take_along_dim(kept[some, :, None], dim=1)
+            # An epoch's last few clips would each time be a new shape to compile.
+            loss_of = self._compiled_loss if len(tokens) == self.micro.clips else _loss
             for replica in replicas:
                 with fastest_attention():
                     with self._autocast():
-                        loss = self._loss(
-                            replica.probe, tokens, columns[some], self.micro.recompute
-                        )
+                        loss = loss_of(replica.probe, tokens, columns[some], self.micro.recompute)
                     (loss / global_clips).backward()
                 replica.loss.add_(loss.detach(), alpha=1 / global_clips)
 
@@ -114,7 +115,7 @@ class Engine:
         """fp16 logits [probe, clip, class], on the device."""
         parts = []
         with fastest_attention(), self._autocast():
-            for some in records.split(self.micro.clips):
+            for some in records.split(self._scoring.clips):
                 tokens = self._tokens(some)
                 parts.append(torch.stack([probe(tokens) for probe in probes]).half())
         return torch.cat(parts, dim=1)

@@ -33,7 +33,7 @@ def clip_seconds(
     """What one replica takes to train on a clip, with its share of the update, and to score one."""
     engine = Engine(recipe, layout, classes, device, recipe.probe.replicas, compiled)
     replica = Replica(0, recipe, layout.width, classes, device)
-    clips = min(engine.micro.clips, recipe.train.batch_clips)
+    clips = engine.micro.clips
     records = encode(torch.randn(1, layout.tokens, layout.width, device=device), layout)
     records = records.repeat(clips, 1)
     columns = np.tile(list(classes.offsets.values()), (clips, 1))

@@ -16,7 +16,7 @@ from tapjepa.probe.schedule import Schedule, describe_run
 from tapjepa.probe.scoring import Scorer, scored_views
 from tapjepa.probe.step import Engine
 from tapjepa.probe.stream import TokenStream
-from tapjepa.processes import Rank
+from tapjepa.processes import CACHE_GB, Rank
 from tapjepa.recipe import Recipe, differences
 from tapjepa.runs import Run
 from tapjepa.tokens import TokenStore, pending_views
@@ -28,7 +28,7 @@ class Options:
     device: str = "auto"
     replicas: str | None = None
     compiled: bool | None = None
-    cache_bytes: float = 4e9
+    cache_gb: float = CACHE_GB
 
 
 def train_probes(work: Work, name: str, sets: Iterable[str], options: Options) -> Run:
@@ -36,14 +36,17 @@ def train_probes(work: Work, name: str, sets: Iterable[str], options: Options) -
     numbers = parse_replicas(options.replicas, recipe.probe.replicas)
     store = TokenStore(work)
     store.require_complete(pending_views(replace(work, recipe=recipe)))
-    run, rank = describe_run(work, name, recipe), Rank.in_job()
+    run, rank = _stored_or_new(describe_run(work, name, recipe)), Rank.in_job()
     schedule, views = Schedule.of(run, store), scored_views(run, store)
     device = choose_device(options.device)
     engine = Engine(recipe, store.layout, run.classes, device, len(numbers), options.compiled)
-    run = _register(run)
+    # The name is taken only now that the settings are known to work.
+    with locked(work.lock_file("runs")):
+        if _stored_or_new(run) is run:
+            run.save()
 
     clips = schedule.clips + sum(map(len, views.values()))
-    fits = clips * store.layout.dtype.itemsize <= options.cache_bytes
+    fits = clips * store.layout.dtype.itemsize <= options.cache_gb * 1e9
     share = math.ceil(min(recipe.train.batch_clips, clips) / rank.total)
     scorer = Scorer(run, views, engine, TokenStream(store, device, share, keep=fits))
     with process_group(device), ExitStack() as locks:
@@ -78,12 +81,12 @@ def _training_recipe(work: Work, sets: Iterable[str]) -> Recipe:
     return recipe
 
 
-def _register(run: Run) -> Run:
-    with locked(run.work.lock_file("runs")):
-        if not Run.exists(run.work, run.name):
-            run.save()
+def _stored_or_new(run: Run) -> Run:
+    if not Run.exists(run.work, run.name):
+        return run
     stored = Run.open(run.work, run.name)
-    if changes := differences(stored.identity, run.identity):
+    settings = run.recipe.flat("probe", "train") | {"cache.draws": run.recipe.cache.draws}
+    if changes := differences(stored.recipe.flat(), settings):
         raise StoreError(
             f"Run {run.name} was trained otherwise: {first_few(changes, '; ')}. "
             "Give those settings again, or name a new run with --run."

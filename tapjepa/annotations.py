@@ -66,6 +66,10 @@ class Annotations:
         none = np.zeros(0, np.int64)
         return self.splits.get(name, Actions([], [], [], none, none, none))
 
+    @property
+    def video_ids(self) -> set[str]:
+        return {video for actions in self.splits.values() for video in actions.video_ids}
+
     def label_digest(self) -> str:
         """Changes when anything that probes are trained on or judged by changes."""
         digest = hashlib.sha256(f"{len(self.verb_names)} {len(self.noun_names)}".encode())

@@ -17,8 +17,7 @@ def check(work: Work, options: Options, timed: bool) -> None:
     print(plan.summary(), flush=True)
     found = Survey({}, [])
     if work.data_roots:
-        splits = work.annotations.splits.values()
-        videos = {video for actions in splits for video in actions.video_ids} - work.skipped_videos
+        videos = work.annotations.video_ids - work.skipped_videos
         found = survey(work, videos, options.worker_count, options.timeout_seconds)
         print(f"Videos: {len(found.sources):,} of {len(videos):,} are whole")
     if timed:
@@ -36,7 +35,7 @@ def check(work: Work, options: Options, timed: bool) -> None:
 
 def _extraction_estimate(plan: Plan, found: Survey, options: Options) -> str:
     from tapjepa.extract.backbone import Backbone
-    from tapjepa.extract.tokenizer import clips_per_second
+    from tapjepa.extract.timing import clips_per_second
 
     backbone = Backbone.open(plan.work.recipe.backbone, options.device, options.compiled)
     rate = clips_per_second(backbone, plan.layout, batches=2)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from tapjepa import flags
 from tapjepa.errors import TapJepaError
+from tapjepa.processes import CACHE_GB, DECODE_TIMEOUT_SECONDS, Rank
 
 if TYPE_CHECKING:
     from tapjepa.fuse.holdout import Holdout
@@ -48,7 +49,7 @@ def demo(
 def check(
     annotations: flags.AnnotationsFolder,
     data: flags.Data = None,
-    work: flags.WorkFolder = WORK,
+    work: Annotated[Path | None, Option(metavar="DIR", help="Plan what this one lacks.")] = None,
     recipe: flags.RecipeName = None,
     sets: flags.Sets = None,
     skip: flags.SkipVideos = None,
@@ -56,13 +57,14 @@ def check(
     device: flags.Device = "auto",
     workers: flags.Workers = None,
     compiled: flags.Compile = None,
+    timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Check the dataset and plan the cache. Without --data, plan from the annotations alone."""
     from tapjepa.check import check
     from tapjepa.extract.run import Options
 
-    planned = _planned_work(work, annotations, data, recipe, sets, skip)
-    check(planned, Options(device, workers, compiled), timed)
+    planned = _planned_work(work or Path.cwd(), annotations, data, recipe, sets, skip)
+    check(planned, Options(device, workers, compiled, timeout_seconds=timeout), timed)
 
 
 @app.command()
@@ -80,13 +82,10 @@ def extract(
     use_decord: Annotated[
         bool, Option("--decord/--no-decord", help="Use decord where it is right, or only PyAV.")
     ] = True,
-    timeout: Annotated[
-        float, Option("--decode-timeout", min=1, help="Seconds after which a decoder has hung.")
-    ] = 120.0,
+    timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Run the backbone over every clip and store its tokens. Resumes."""
     from tapjepa.extract.run import Options, extract
-    from tapjepa.processes import Rank
 
     options = Options(device, workers, compiled, use_decord, timeout, Rank.parse(shard))
     extract(_planned_work(work, annotations, data, recipe, sets, skip), options)
@@ -100,13 +99,15 @@ def train_probes(
     replicas: Annotated[str | None, Option(metavar="0-3", help="Train only these.")] = None,
     device: flags.Device = "auto",
     compiled: flags.Compile = None,
-    cache_gb: Annotated[float, Option(min=0, help="Keep a store up to this size in memory.")] = 4,
+    cache_gb: Annotated[
+        float, Option(min=0, help="Keep a store up to this size in memory.")
+    ] = CACHE_GB,
 ) -> None:
     """Train the probes on the stored tokens. Resumes."""
     opened = _open_work(work)
     from tapjepa.probe.train import Options, train_probes
 
-    train_probes(opened, run, sets or (), Options(device, replicas, compiled, cache_gb * 1e9))
+    train_probes(opened, run, sets or (), Options(device, replicas, compiled, cache_gb))
 
 
 @app.command()
@@ -154,11 +155,16 @@ def evaluate(
 
 
 @app.command()
-def verify(work: flags.WorkFolder = WORK) -> None:
+def verify(
+    work: flags.WorkFolder = WORK,
+    redo_stand_ins: Annotated[
+        bool, Option("--redo-stand-ins", help="Also mark the clips that have stand-in frames.")
+    ] = False,
+) -> None:
     """Check every clip's checksum and legality, and mark damaged ones for repair."""
     from tapjepa.verify import verify
 
-    verify(_open_work(work))
+    verify(_open_work(work), redo_stand_ins)
 
 
 @app.command()

@@ -10,8 +10,13 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def progress(label: str, total: int, unit: str, done: int = 0, show: bool = True) -> "tqdm[Any]":
-    """A bar with a rate and the time left. In a log file it is redrawn twice a minute."""
+def progress(
+    label: str, total: int, unit: str, done: int = 0, show: bool = True, brief: bool = False
+) -> "tqdm[Any]":
+    """A bar with a rate and the time left. In a log file it is redrawn twice a minute.
+
+    A brief one appears only if the work turns out to be slow, and is then cleared.
+    """
     interval = 0.2 if sys.stderr.isatty() else 30.0
     return tqdm(
         desc=label,
@@ -20,6 +25,8 @@ def progress(label: str, total: int, unit: str, done: int = 0, show: bool = True
         unit=unit,
         mininterval=interval,
         maxinterval=60.0,
+        delay=10 if brief else 0,
+        leave=not brief,
         smoothing=0.05,
         dynamic_ncols=True,
         disable=not (show and total),

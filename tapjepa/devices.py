@@ -19,11 +19,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """`auto` is this process's GPU if there are any, and otherwise the CPU."""
-    if name == "auto":
+    if (name := str(name)) == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
         name = f"cuda:{Rank.on_machine().number}"
-    kind, _, index = str(name).partition(":")
+    kind, _, index = name.partition(":")
     if kind == "cpu":
         return torch.device("cpu")
     if kind != "cuda" or not index.isdecimal() or int(index) >= torch.cuda.device_count():

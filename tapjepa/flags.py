@@ -42,6 +42,9 @@ SkipVideos = Annotated[
     list[str] | None,
     Option("--skip-video", metavar="ID", help="Go on without this video. Repeats."),
 ]
+DecodeTimeout = Annotated[
+    float, Option("--decode-timeout", min=1, help="Seconds after which a decoder has hung.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 At = Annotated[
     list[float] | None, Option("--at", metavar="SECONDS", help="When an action starts. Repeats.")

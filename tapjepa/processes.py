@@ -1,4 +1,4 @@
-"""This process's place in a job, as torchrun's environment tells it."""
+"""This process's place in a job, as torchrun's environment tells it, and what it may use."""
 
 import os
 from typing import NamedTuple, Self
@@ -6,6 +6,9 @@ from typing import NamedTuple, Self
 import psutil
 
 from tapjepa.errors import TapJepaError
+
+DECODE_TIMEOUT_SECONDS = 120.0
+CACHE_GB = 4.0
 
 
 class Rank(NamedTuple):
@@ -27,10 +30,6 @@ class Rank(NamedTuple):
         if not (number.isdecimal() and total.isdecimal() and int(number) < int(total)):
             raise TapJepaError(f"--shard takes I/N with I from 0 to N-1, not {text!r}.")
         return cls(int(number), int(total))
-
-    def within(self, outer: "Rank") -> "Rank":
-        """This rank among all the processes, when its job is one of several."""
-        return Rank(outer.number * self.total + self.number, outer.total * self.total)
 
 
 def cores() -> int:

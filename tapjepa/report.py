@@ -30,7 +30,6 @@ def write_report(holdout: Holdout, out: Path, data_roots: Sequence[Path]) -> Non
         "actions": holdout.actions,
         "fusion": settings,
         "fused_epochs": settings.epochs(run.recipe.train.epochs),
-        "diverged": [r for r in range(run.recipe.probe.replicas) if run.status(r) == "diverged"],
         "curves": _curves(holdout),
     }
     if len(holdout.actions):

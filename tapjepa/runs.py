@@ -34,8 +34,8 @@ class Run:
     classes: Classes
     holdout_rows: Ints
     trained_on_validation: bool
-    identity: dict[str, Any]
-    """All that must stay the same for training to go on under this name."""
+    left_out_videos: frozenset[str]
+    """Those that were skipped when training began. They stay out, even if extracted later."""
 
     @property
     def folder(self) -> Path:
@@ -53,6 +53,11 @@ class Run:
             raise StoreError(f"{work.root} has no run named {name}. {advice}")
         stored = read_json(work.run_folder(name) / "run.json")
         require_format(stored, work.run_folder(name))
+        if stored["labels"] != work.annotations.label_digest():
+            raise StoreError(
+                f"The labels in {work.root} have changed since run {name} was trained. Train a new "
+                "run, or run `make extract` with the earlier annotations to use this one."
+            )
         return cls(
             work,
             name,
@@ -60,14 +65,15 @@ class Run:
             Classes.from_json(stored["classes"]),
             np.array(stored["holdout_rows"], np.int64),
             stored["trained_on_validation"],
-            stored["identity"],
+            frozenset(stored["left_out_videos"]),
         )
 
     def save(self) -> None:
         stored = {
             "format": FORMAT,
             "recipe": self.recipe.model_dump(mode="json"),
-            "identity": self.identity,
+            "labels": self.work.annotations.label_digest(),
+            "left_out_videos": sorted(self.left_out_videos),
             "trained_on_validation": self.trained_on_validation,
             "holdout_rows": self.holdout_rows.tolist(),
             "classes": self.classes.to_json(),
@@ -125,6 +131,9 @@ class Run:
         if not (path := self.replica_folder(replica) / "outcome.json").exists():
             return "unfinished"
         return "diverged" if read_json(path)["diverged"] else "finished"
+
+    def diverged_replicas(self) -> list[int]:
+        return [i for i in range(self.recipe.probe.replicas) if self.status(i) == "diverged"]
 
     def sound_replicas(self) -> list[int]:
         """The replicas that can be fused, once training is over."""

@@ -4,8 +4,9 @@ A clip is done exactly when its chunk exists, because a chunk gets its name only
 are on disk. So there is no index that could disagree with the data.
 """
 
+import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -68,7 +69,8 @@ class TokenStore:
             if Work.exists(work.root):
                 old = Work.open(work.root)
                 old.require_same_clips(work)
-                work = replace(work, skipped_videos=work.skipped_videos | old.skipped_videos)
+                draws = max(old.recipe.cache.draws, work.recipe.cache.draws)
+                work = replace(work, recipe=work.recipe.updated({"cache.draws": draws}))
             if (work.root / STORE_NAME / "zarr.json").exists():
                 refuse_changes(work.root, differences(cls(work).fingerprint, fingerprint))
             for key, document in _zarr_documents(work, layout, fingerprint).items():
@@ -84,7 +86,7 @@ class TokenStore:
         rows = np.flatnonzero(stored_rows(self.work, split, draw)).tolist()
         return make_views(self.work.annotations.split(split), split, draw, rows)
 
-    def require_complete(self, missing: list[View]) -> None:
+    def require_complete(self, missing: Collection[View]) -> None:
         if missing:
             repair = "tapjepa compact" if self.fingerprint["derived_from"] else "make extract"
             videos = first_few(sorted({view.video_id for view in missing}))
@@ -124,6 +126,10 @@ class TokenStore:
                 )
         except FileNotFoundError:
             raise StoreError(f"{self.path} lacks {view}. Run `make extract`.") from None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            intact = False
         if intact and self._zstd:
             self._zstd.decode(payload, record)
         fields = self.layout.record(row)

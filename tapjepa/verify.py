@@ -1,6 +1,7 @@
 """Checking every stored clip's checksum and legality."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from tapjepa.work import Work
 
 CLIPS_A_JOB = 64
 MOST_NAMED = 20
+STAND_INS = "has stand-in frames"
 
 
-def verify(work: Work) -> None:
+def verify(work: Work, redo_stand_ins: bool = False) -> None:
     """Damaged clips are set aside, so that the next extraction redoes just those."""
     store = TokenStore(work)
     remove_abandoned(store.path)
@@ -26,31 +28,40 @@ def verify(work: Work) -> None:
         for view in store.stored_views(split, draw)
     ]
     jobs = [views[start : start + CLIPS_A_JOB] for start in range(0, len(views), CLIPS_A_JOB)]
-    damaged = 0
+    damaged, patched = [], 0
     with (
         ThreadPoolExecutor(store.reading_threads()) as threads,
         progress("Verifying", len(views), "clip") as bar,
     ):
-        for job, faults in zip(jobs, threads.map(lambda j: _faults(store, j), jobs), strict=True):
+        for job, faults in zip(jobs, threads.map(partial(_faults, store), jobs), strict=True):
             for view, fault in faults.items():
+                if fault == STAND_INS and not redo_stand_ins:
+                    patched += 1
+                    continue
                 store.mark_damaged(view)
-                if (damaged := damaged + 1) <= MOST_NAMED:
+                damaged.append(view)
+                if len(damaged) <= MOST_NAMED:
                     say(f"{view} {fault}.")
             bar.update(len(job))
-    store.require_complete(pending_views(work))
-    say(f"All {len(views) - damaged:,} clips are whole and legal.")
+    store.require_complete({*pending_views(work), *damaged})
+    say(f"All {len(views):,} clips are whole and legal.")
+    if patched:
+        say(f"{patched:,} have stand-in frames. With a better copy, use --redo-stand-ins.")
 
 
 def _faults(store: TokenStore, views: list[View]) -> dict[View, str]:
     row, faults = store.layout.buffer(1)[0], {}
+    record = store.layout.record(row)
     for view in views:
         try:
             store.read_into(view, row)
         except StoreError:
             faults[view] = "is damaged"
             continue
-        if not _is_legal(store.layout.record(row), view, store.work.recipe.cache.seed):
+        if not _is_legal(record, view, store.work.recipe.cache.seed):
             faults[view] = "does not show the window that the recipe asks for"
+        elif record["stand_in_frames"]:
+            faults[view] = STAND_INS
     return faults
 
 

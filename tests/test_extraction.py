@@ -13,7 +13,7 @@ import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.annotation_files import read_annotations
 from tapjepa.extract.augment import evaluation_pixels
-from tapjepa.extract.plan import share
+from tapjepa.extract.shares import share
 from tapjepa.processes import Rank
 from tapjepa.recipe import Recipe
 from tapjepa.tokens import pending_views
@@ -107,7 +107,11 @@ def test_the_real_tables_are_planned_and_divided_evenly(shared, tmp_path, capsys
     work = Work(tmp_path, Recipe(), read_annotations(shared / "data/annotations"), [], frozenset())
     views = pending_views(work)
     for number in (0, 63):
-        assert len(share(work, views, Rank(number, 64))) == pytest.approx(len(views) / 64, rel=0.01)
+        assert len(share(work, views, Rank(number // 8, 8), Rank(number % 8, 8))) == pytest.approx(
+            len(views) / 64, rel=0.01
+        )
+    uneven = [(Rank(0, 2), Rank(0, 2)), (Rank(0, 2), Rank(1, 2)), (Rank(1, 2), Rank(0, 1))]
+    assert sorted(view for job in uneven for view in share(work, views, *job)) == sorted(views)
 
 
 def test_raising_the_draws_extracts_only_the_new_ones(toy, capsys):
@@ -117,6 +121,8 @@ def test_raising_the_draws_extracts_only_the_new_ones(toy, capsys):
     cli(*toy.extract("cache.draws=3"))
     assert all(path.stat().st_mtime_ns == time for path, time in written.items())
     assert {path.parent.name for path in set(toy.work.rglob("c.*")) - set(written)} == {"draw2"}
+    cli(*toy.extract("cache.draws=1"))
+    assert Work.open(toy.work).recipe.cache.draws == 3
 
 
 @pytest.mark.parametrize(

@@ -90,13 +90,22 @@ def test_a_skipped_video_gets_the_prior_until_it_arrives(trained, fresh, tmp_pat
     cli(*fresh.train())
     late = fresh.submit()["results"]["P04_101_3"]["verb"]
     assert late == pytest.approx(usual["P04_101_3"]["verb"], abs=0.05)
+    (fresh.work / "tokens.zarr/test/evaluation/c.3.0").unlink()
+    with pytest.raises(TapJepaError, match="P04_101"):
+        cli("verify", "--work", fresh.work)
 
 
-def test_undecodable_packets_are_recorded_and_summarised(fresh, capsys):
+def test_undecodable_packets_are_recorded_and_summarised(extracted, fresh, capsys):
     videos.damage_packet(fresh.video("P04_101"), 25)
     cli(*fresh.extract())
     assert "stand in for undecodable ones in P04_101 (1 clips)" in capsys.readouterr().err
     assert tapjepa.open_tokens(fresh.work, "test").read("P04_101_2").stand_in_frames > 0
+
+    shutil.copy(extracted.video("P04_101"), fresh.video("P04_101"))
+    with pytest.raises(TapJepaError, match="1 clips"):
+        cli("verify", "--work", fresh.work, "--redo-stand-ins")
+    cli(*fresh.extract())
+    assert fresh.chunks() == extracted.chunks()
 
 
 def hang(beat):
@@ -140,3 +149,21 @@ def test_decoder_memory_is_flat_over_500_clips_with_a_slow_consumer(tmp_path):
     # All the video's frames would take 1.5 GB.
     assert max(sizes) < 0.7e9
     assert max(sizes[5:]) < max(sizes[:5]) + 0.05e9
+
+
+def test_an_unfinished_torrent_is_a_bad_video_and_not_a_frozen_one(fresh, capsys):
+    for frame in range(30, 90):
+        videos.damage_packet(fresh.video("P04_101"), frame, values=(0, 1))
+    with pytest.raises(TapJepaError, match="P04_101"):
+        cli(*fresh.extract())
+    assert "only partly fetched" in capsys.readouterr().err
+    assert not any("test" in name for name in fresh.chunks())
+
+
+def test_frames_whose_rate_cannot_be_checked_are_refused(fresh, capsys):
+    fresh.video("P02_01").unlink()
+    videos.write_folder(fresh.data / "P02_01", range(240))
+    fresh.edit("video_info", "P02_01,", "P09_01,")
+    with pytest.raises(TapJepaError, match="P02_01"):
+        cli(*fresh.extract(verb="check"))
+    assert "needs a row in EPIC_100_video_info.csv" in capsys.readouterr().err

@@ -171,3 +171,13 @@ def test_compacting_equals_pooling_while_extracting_or_training(toy, tmp_path, c
     assert_same_up_to_rounding(small.work / "runs/default", toy.work / "runs/default", atol=0.1)
     with pytest.raises(TapJepaError, match="derived_from"):
         cli(*small.extract("cache.max_tokens=6"))
+
+
+def test_new_labels_need_no_new_tokens_but_do_need_a_new_run(toy, capsys):
+    cli(*toy.train())
+    toy.edit("validation", ",3\n", ",4\n")
+    cli(*toy.extract())
+    assert "Nothing to do" in capsys.readouterr().err
+    with pytest.raises(TapJepaError, match=r"labels .* have changed"):
+        toy.submit()
+    cli(*toy.train(), "--run", "relabelled")

@@ -72,14 +72,14 @@ def copy_from(source, path, start):
     return path
 
 
-def damage_packet(path, frame, part=slice(None)):
+def damage_packet(path, frame, part=slice(None), values=(1, 256)):
     """Overwrite part of the packet of one frame with noise."""
     with av.open(path) as container:
         packets = sorted((p.pts, p.pos, p.size) for p in container.demux(video=0) if p.size)
     _, position, size = packets[frame]
     content = np.fromfile(path, np.uint8)
     hit = content[position : position + size][part]
-    hit[:] = np.random.default_rng(0).integers(1, 256, len(hit))
+    hit[:] = np.random.default_rng(0).integers(*values, len(hit))
     content.tofile(path)
 
 
