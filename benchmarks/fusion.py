@@ -16,11 +16,11 @@ from tapjepa.runs import Run
 
 SEEDS = 3
 PROBES = ["train.holdout=1", "probe.heads=4", "probe.blocks=2"]
-TUNED = ["probe.replicas=2", "train.epochs=8", "train.learning_rate=3e-3", "train.weight_decay=0.1"]
+TUNED = ["probe.replicas=2", "train.epochs=8", "train.learning_rate=1e-3", "train.weight_decay=0.1"]
 OVERFIT = [
     "probe.replicas=1",
-    "train.epochs=30",
-    "train.learning_rate=3e-3",
+    "train.epochs=20",
+    "train.learning_rate=1e-3",
     "train.weight_decay=0",
 ]
 PAPER = FusionSettings(balance="off")
