@@ -11,6 +11,8 @@ from tapjepa.fuse.ensemble import in_blocks
 from tapjepa.recipe import FIELDS, FieldName, FusionSettings
 
 NEVER_TRAINED = -1000.0
+TARGET_ACTIONS = 10_000
+"""About the size of EK-100's validation and test sets."""
 
 
 class Balance(NamedTuple):
@@ -21,7 +23,7 @@ class Balance(NamedTuple):
 
 
 Balances = Mapping[FieldName, Balance]
-UNTUNED: Balances = {"verb": Balance(1.0), "noun": Balance(1.0), "action": Balance(1.0, 0.25)}
+UNTUNED: Balances = {"verb": Balance(1.0), "noun": Balance(1.0), "action": Balance(1.0, 0.5)}
 
 
 def given_balances(settings: FusionSettings) -> Balances | None:
@@ -35,27 +37,36 @@ def given_balances(settings: FusionSettings) -> Balances | None:
     }
 
 
+def hit_worth(prior: Floats) -> Floats:
+    """What a hit on each class adds to MT5R: 1 / (its rows), as expected in a set of test size.
+
+    That is 1 / prior up to a constant, except that a class that occurs has at least one row.
+    """
+    others = TARGET_ACTIONS * prior
+    worth: Floats = -np.expm1(-others) / others
+    return worth
+
+
 class Evidence:
     """What fused scores [clip, class] say of one field, ready to be balanced in many ways."""
 
     def __init__(self, log_p: Mapping[FieldName, Floats], classes: Classes, field: FieldName):
-        self._own = self._parts = log_p[field], np.log(classes.prior(field))
+        self._own = self._from_parts = log_p[field]
+        self._log_worth = np.log(hit_worth(classes.prior(field)))
         # A class that training never saw has a probability that means nothing, and a tiny prior.
         self._untrained = np.where(classes.counts[field], 0, NEVER_TRAINED).astype(np.float32)
         if field == "action":
             verbs, nouns = split_codes(classes.labels["action"])
-            self._parts = (
-                log_p["verb"].take(verbs, axis=1) + log_p["noun"].take(nouns, axis=1),
-                np.log(classes.prior("verb")[verbs] * classes.prior("noun")[nouns]),
-            )
+            chance = classes.prior("verb")[verbs] * classes.prior("noun")[nouns]
+            self._from_parts = log_p["verb"].take(verbs, axis=1) + log_p["noun"].take(nouns, axis=1)
+            self._from_parts += np.log(classes.prior("action") / chance)
 
     def balanced(self, balance: Balance) -> Floats:
-        """log(P / prior ** power), mixed for actions with the verb's plus the noun's."""
-        log_p, log_prior = (
-            (1 - balance.mix) * own + balance.mix * parts if balance.mix else own
-            for own, parts in zip(self._own, self._parts, strict=True)
-        )
-        scores: Floats = log_p + (self._untrained - balance.power * log_prior)
+        """log(P x worth ** power). An action's P is mixed with what its verb and noun imply."""
+        log_p = self._own
+        if balance.mix:
+            log_p = (1 - balance.mix) * log_p + balance.mix * self._from_parts
+        scores: Floats = log_p + (self._untrained + balance.power * self._log_worth)
         return scores
 
 

@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 
 from tapjepa.annotations import Actions, Ints, Mask
 from tapjepa.classes import Classes, Floats, field_labels
-from tapjepa.fuse.balance import Balance, evidence
+from tapjepa.fuse.balance import Balance, evidence, hit_worth
 from tapjepa.fuse.ensemble import in_blocks
 from tapjepa.recipe import FIELDS, FieldName
 
 FOLDS = 5
 STANDARD_ERRORS = 1.5
-TARGET_ACTIONS = 10_000
-"""About the size of EK-100's validation and test sets."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +29,16 @@ class Trial:
 
     @classmethod
     def of(cls, actions: Actions, classes: Classes) -> Self:
-        """A row is weighed by 1 / (rows of its class), as expected in a set of the target size.
+        """Rows are weighed as in a set of test size.
 
         In the hold-out itself most classes occur once, which would understate the rare ones.
         """
         labels = field_labels(actions.verbs, actions.nouns)
         columns = {field: classes.columns(field, labels[field]) for field in FIELDS}
-        worth = {}
-        for field in FIELDS:
-            others = TARGET_ACTIONS * classes.prior(field).astype(np.float64)[columns[field]]
-            worth[field] = np.where(columns[field] < 0, 0, -np.expm1(-others) / others)
+        worth = {
+            field: hit_worth(classes.prior(field)).astype(np.float64)[column] * (column >= 0)
+            for field, column in columns.items()
+        }
         videos = np.unique(actions.video_ids, return_inverse=True)[1]
         largest_first = np.argsort(-np.bincount(videos), kind="stable")
         return cls(classes, columns, worth, videos, np.argsort(largest_first)[videos] % FOLDS)
@@ -71,4 +69,8 @@ class Trial:
         centred = by_video - by_video.mean(axis=1, keepdims=True)
         # Few videos understate the noise, so it is never taken below that of independent rows.
         variance = np.maximum(np.square(centred).sum(axis=1), np.square(gains).sum(axis=1))
+        # A small hold-out may lack the rare classes altogether, so allow for one unseen row.
+        variance[1:] += (
+            hit_worth(self.classes.prior(field))[self.classes.counts[field] > 0].mean() ** 2
+        )
         return int(np.argmax(gains.sum(axis=1) - STANDARD_ERRORS * np.sqrt(variance)))
