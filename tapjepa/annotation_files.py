@@ -9,7 +9,15 @@ import numpy as np
 
 from tapjepa.annotations import SPLITS, Actions, Annotations, Split, VideoInfo
 from tapjepa.errors import TapJepaError
-from tapjepa.tables import Table, identifier, integer, positive_decimal, read_table, timestamp_ns
+from tapjepa.tables import (
+    Table,
+    identifier,
+    integer,
+    number_or_nan,
+    positive_decimal,
+    read_table,
+    timestamp_ns,
+)
 from tapjepa.windows import EVALUATION_GAP_NS, SECOND_NS
 
 SPLIT_FILES = {"train": "train", "validation": "validation", "test": "test_timestamps"}
@@ -45,8 +53,8 @@ def read_annotations(folder: Path, splits: Sequence[Split] = SPLITS) -> Annotati
         splits=found,
         verb_names=names["verb"],
         noun_names=names["noun"],
-        tail_verbs=_members(folder, "tail_verbs", "verb", integer),
-        tail_nouns=_members(folder, "tail_nouns", "noun", integer),
+        tail_verbs=_members(folder, "tail_verbs", "verb", _class_below(MAX_CLASSES)),
+        tail_nouns=_members(folder, "tail_nouns", "noun", _class_below(MAX_CLASSES)),
         unseen_participants=_members(
             folder, "unseen_participant_ids_validation", "participant_id", identifier
         ),
@@ -141,10 +149,12 @@ def _require_starts_within_videos(
 
 def _require_official_clock(table: Table, actions: Actions, videos: dict[str, VideoInfo]) -> None:
     """Windows never use the frame column, but it betrays files whose times cannot be trusted."""
-    frames = np.array(table.column("start_frame", _number_or_nan))
+    frames = np.array(table.column("start_frame", number_or_nan))
     rate_of = {video: official_jpeg_rate(video) or np.nan for video in set(actions.video_ids)}
     seconds = actions.start_ns / SECOND_NS
-    disagree = np.abs(frames - seconds * [rate_of[video] for video in actions.video_ids]) > 3
+    rates = np.array([rate_of[video] for video in actions.video_ids])
+    drift = np.abs(frames - seconds * rates)
+    disagree = drift > 3
     native_30 = [video in videos and round(videos[video].fps) == 30 for video in actions.video_ids]
     at_30_fps = disagree & ~np.array(native_30) & (np.abs(frames - seconds * 30) < 2 + seconds / 25)
     if at_30_fps.mean() > 0.5:
@@ -153,14 +163,9 @@ def _require_official_clock(table: Table, actions: Actions, videos: dict[str, Vi
             "start_frame counts frames at 30 fps, so this is another project's file. "
             "Use the official annotations, whose frames are at 50 or 60 fps",
         )
-    near = np.abs(frames / [rate_of[video] for video in actions.video_ids] - seconds) < 1
-    if not (actions.start_ns % SECOND_NS).any() and (disagree & near).mean() > 0.5:
+    if not (actions.start_ns % SECOND_NS).any() and (disagree & (drift < rates)).mean() > 0.5:
         raise table.fault(
             int(disagree.argmax()),
             "every start_timestamp is a whole second and disagrees with start_frame. "
             "A spreadsheet has dropped the fractions: use the original file",
         )
-
-
-def _number_or_nan(cell: str) -> float:
-    return float(cell) if cell.isdecimal() else np.nan

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,7 @@ MAX_TABLE_BYTES = 200_000_000
 HEADER_WITHIN_ROWS = 20
 
 _TIMESTAMP = re.compile(r"(\d{1,2}):([0-5]?\d):([0-5]?\d)(?:[.,](\d+))?", re.ASCII)
-_INTEGER = re.compile(r"(\d{1,9})(?:[.,]0+)?", re.ASCII)
-_DECIMAL = re.compile(r"\d{1,9}(?:[.,]\d+)?", re.ASCII)
+_NUMBER = re.compile(r"\d{1,9}([.,]\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _IDENTIFIER = re.compile(r"\w[\w .+@()-]*")
 _OFFICIAL_ID = re.compile(r"p\d\d(_\d+)*")
 
@@ -68,12 +68,12 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
         raise TapJepaError(f"{path}, row {line}: not UTF-8. Save it as CSV UTF-8.") from None
     missing = list(required)
     for separator in ",;\t|":
-        rows = _rows(path, text, separator)
-        for _, cells in islice(rows, HEADER_WITHIN_ROWS):
+        for line, cells in islice(_rows(path, text, separator, strict=False), HEADER_WITHIN_ROWS):
             header = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
             absent = [name for name in required if name not in header]
             if not absent:
-                return _table(path, header, rows, separator)
+                rows = _rows(path, text, separator, strict=True)
+                return _table(path, header, [row for row in rows if row[0] > line])
             missing = min(missing, absent, key=len)
     raise TapJepaError(
         f"{path} has no header row with the column {', '.join(missing)}. Use the official "
@@ -81,30 +81,26 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
     )
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
+    )
     line = 0
     try:
         for line, cells in enumerate(reader, start=1):
             if "".join(cells).strip():
                 yield line, cells
     except csv.Error as error:
-        raise TapJepaError(f"{path}, row {line + 1}: {error}. Is a quote left open?") from None
+        raise TapJepaError(f"{path}, row {line + 1}: a quote is left open ({error}).") from None
 
 
-def _table(
-    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], separator: str
-) -> Table:
+def _table(path: Path, header: list[str], body: list[tuple[int, list[str]]]) -> Table:
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise TapJepaError(f"{path} has two columns named {repeated[0]}. Remove one.")
-    body = list(rows)
     table = Table(path, header, [cells for _, cells in body], [line for line, _ in body])
     for row, cells in enumerate(table.rows):
         if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
             raise table.fault(row, f"{len(cells)} cells under {len(header)} columns")
-        # An open quote makes one cell of all the rows up to the next quote.
-        if any("\n" in cell and cell.count(separator) >= len(header) - 1 for cell in cells):
-            raise table.fault(row, "a quote is left open, and swallows the rows after it")
     return table
 
 
@@ -116,14 +112,18 @@ def timestamp_ns(cell: str) -> int:
     return whole * 10**9 + int(fraction[:9].ljust(9, "0"))
 
 
+def number_or_nan(cell: str) -> float:
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.nan
+
+
 def integer(cell: str) -> int:
-    if not (match := _INTEGER.fullmatch(cell)):
+    if not (value := number_or_nan(cell)).is_integer():
         raise ValueError("is not a whole number from 0")
-    return int(match[1])
+    return int(value)
 
 
 def positive_decimal(cell: str) -> float:
-    if not _DECIMAL.fullmatch(cell) or not (value := float(cell.replace(",", "."))):
+    if not (value := number_or_nan(cell)) > 0:
         raise ValueError("is not a positive number")
     return value
 
