@@ -32,7 +32,7 @@ def fitted(run: Run, rows: np.ndarray, settings: FusionSettings):
 
 
 def figures(run: Run, rows: np.ndarray, settings: FusionSettings) -> list[float]:
-    """Settings with every number filled in leave nothing to fit on the rows that are scored."""
+    """The settings must leave nothing to fit on the rows that are scored."""
     actions = run.actions("holdout").take(rows)
     hits = hits_of(top_labels(fitted(run, rows, settings).out_of_fold, run.classes), actions)
     nine = nine_figures(hits, actions, run.work.annotations)

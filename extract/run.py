@@ -54,10 +54,7 @@ def extract(work: Work, options: Options) -> None:
     rank, shard = Rank.in_job(), options.shard
     lock = work.lock_file("extract-{}of{}-{}of{}".format(*shard, *rank))
     width = encoder_width(work.recipe.backbone)
-    with (
-        _leaving_together(),
-        locked(lock, "extracting these clips"),
-    ):
+    with _leaving_together(), locked(lock, "extracting these clips"):
         plan = Plan.of(work, width)
         if rank.number == 0 and plan.pending:
             say(plan.summary())

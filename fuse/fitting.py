@@ -21,7 +21,7 @@ MIXES = (0.0, 0.25, 0.5, 0.75)
 @dataclass(frozen=True)
 class Fit:
     settings: FusionSettings
-    """With every number filled in."""
+    """They leave nothing to fit."""
     paper: Floats
     """The held-out scores of equations 1 and 2 with the given weights."""
     out_of_fold: Floats
@@ -29,15 +29,16 @@ class Fit:
 
 
 def fit_fusion(ensemble: Ensemble, held_out: Actions, settings: FusionSettings) -> Fit:
-    classes, given = ensemble.classes, ensemble.mixtures(settings)
-    paper = ensemble.fuse(np.arange(len(held_out)), given)
+    classes = ensemble.classes
+    paper = ensemble.fuse(np.arange(len(held_out)), ensemble.mixtures(settings))
     start = given_balances(settings)
     if start is None or not len(held_out):
-        return Fit(_filled(settings, given, start), paper, final_scores(paper, classes, start))
+        return Fit(_filled(settings, {}, start), paper, final_scores(paper, classes, start))
 
     trial = Trial.of(held_out, classes)
     everyone = np.ones(len(held_out), bool)
-    mixtures, fused = given, paper
+    mixtures: Mixtures = {}
+    fused = paper
     if settings.fit_weights and trial.folds.max() == FOLDS - 1:
         mixtures, fused = _fit_weights(ensemble, held_out, settings, trial, paper, start)
 
@@ -87,7 +88,7 @@ def _fit_weights(
 
     ranking = {field: [start[field]] for field in FIELDS}
     before, after = trial.hits(paper, ranking), trial.hits(fused, ranking)
-    mixtures, everyone = dict(given), np.ones(len(held_out), bool)
+    mixtures, everyone = {}, np.ones(len(held_out), bool)
     for field in FIELDS:
         hits = np.concatenate([before[field], after[field]])
         if trial.best(field, hits, everyone):
@@ -99,13 +100,13 @@ def _fit_weights(
 
 
 def _filled(
-    settings: FusionSettings, mixtures: Mixtures, balances: Balances | None
+    settings: FusionSettings, fitted: Mixtures, balances: Balances | None
 ) -> FusionSettings:
-    values = settings.model_dump() | {
-        "fit_weights": False,
-        "replica_weights": {field: mixtures[field].replicas.tolist() for field in FIELDS},
-        "epoch_weights": {field: mixtures[field].epochs.tolist() for field in FIELDS},
-    }
+    """Uniform weights stay unstated, so that the settings suit a run of any size."""
+    values = settings.model_dump() | {"fit_weights": False}
+    for field, mixture in fitted.items():
+        values["replica_weights"][field] = mixture.replicas.tolist()
+        values["epoch_weights"][field] = mixture.epochs.tolist()
     if balances:
         values["prior_power"] = {field: balances[field].power for field in FIELDS}
         values["action_mix"] = balances["action"].mix

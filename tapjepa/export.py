@@ -20,7 +20,7 @@ from tapjepa.work import FORMAT, require_format
 class Model:
     folder: Path
     recipe: Recipe
-    """Its fusion settings have every number filled in."""
+    """Its fusion settings leave nothing to fit."""
     layout: Layout
     fingerprint: dict[str, Any]
     classes: Classes

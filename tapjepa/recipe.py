@@ -70,7 +70,7 @@ class CacheSettings(Section, frozen=True):
     draws: int = Field(4, ge=1, le=100)
     bits: Literal[4, 8, 16] = 8
     max_tokens: NonNegativeInt = 0
-    pooling: Pooling = "space"
+    pooling: Pooling = "time"
     compression: Literal["none", "zstd"] = "none"
     seed: int = Field(0, ge=0, lt=2**32)
 
@@ -83,7 +83,7 @@ class ProbeSettings(Section, frozen=True):
     blocks: int = Field(4, ge=1, le=24)
     width: int = Field(0, ge=0, le=8192)
     max_tokens: NonNegativeInt = 0
-    pooling: Pooling = "space"
+    pooling: Pooling = "time"
 
 
 class TrainSettings(Section, frozen=True):

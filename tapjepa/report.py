@@ -29,6 +29,7 @@ def write_report(holdout: Holdout, out: Path, data_roots: Sequence[Path]) -> Non
         "fields": FIELDS,
         "actions": holdout.actions,
         "fusion": settings,
+        "mixtures": holdout.ensemble.mixtures(settings),
         "fused_epochs": settings.epochs(run.recipe.train.epochs),
         "curves": _curves(holdout),
     }

@@ -120,7 +120,7 @@ def test_weights_are_fitted_only_where_they_win():
         assert uneven.replica_weights[field][0] > 0.8
         assert min(uneven.replica_weights[field]) >= 0
         assert sum(uneven.replica_weights[field]) == pytest.approx(1)
-        assert even.replica_weights[field] == (0.5, 0.5)
+        assert field not in even.replica_weights
 
 
 def test_a_rows_own_label_never_shapes_its_out_of_fold_scores():
