@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.harness import Setup, markdown
 from tapjepa.errors import TapJepaError
 from tapjepa.files import write_json
+from tapjepa.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
 LONG = ["projection", "extraction", "commands", "fusion", "study"]
@@ -26,6 +27,8 @@ def main() -> None:
     if unknown := set(arguments.names) - {*SPEED, *LONG}:
         parser.error(f"no benchmark {unknown.pop()}")
 
+    # As the command line does. Peers and baselines that run in this process gain from it too.
+    reuse_freed_memory()
     setup = Setup(arguments.device, arguments.scratch, arguments.video)
     results = {"hardware": setup.hardware()}
     print(results["hardware"])

@@ -1,6 +1,9 @@
 """CPU time of the input side from 1080p, against seeking with decord and augmenting full frames."""
 
+import os
 import time
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +12,22 @@ from PIL import Image
 from benchmarks.footage import action_starts, looped_video
 from benchmarks.harness import Row, Setup
 from tapjepa.extract.augment import Augmentation
-from tapjepa.extract.clips import cut_clips
+from tapjepa.extract.clips import Clip, cut_clips
 from tapjepa.extract.sources import Source
+from tapjepa.extract.workers import Task, run_tasks
+from tapjepa.processes import reuse_freed_memory
 from tapjepa.recipe import Recipe
 from tapjepa.windows import SECOND_NS, View, clip_rng, gap_ns, instants_ns
 
-SECONDS, DRAWS, BASELINE_CLIPS = 60, 4, 12
+SECONDS, DRAWS, BASELINE_EVERY = 60, 4, 3
 
 
-def our_seconds(path: Path, views: list[View], use_decord: bool) -> float:
-    started = time.process_time()
-    clips = cut_clips(Source("loop", path, "video"), views, Recipe(), use_decord, lambda: None)
-    count = sum(1 for _ in clips)
-    return (time.process_time() - started) / count
+def our_seconds(path: Path, views: list[View]) -> float:
+    """Through a worker process, with its start-up and the clips' transfer."""
+    started = sum(os.times()[:4])
+    task = Task("loop", partial(cut_clips, Source("loop", path, "video"), views, Recipe(), True))
+    count = sum(isinstance(clip, Clip) for clip in run_tasks([task], workers=1))
+    return (sum(os.times()[:4]) - started) / count
 
 
 def baseline_seconds(path: Path, views: list[View]) -> float:
@@ -52,17 +58,16 @@ def measure(setup: Setup) -> list[Row]:
         for start in action_starts(SECONDS)
         for draw in range(DRAWS)
     ]
-    baseline = baseline_seconds(path, views[:BASELINE_CLIPS])
-    seconds = {
-        "baseline": baseline,
-        "ours": our_seconds(path, views, True),
-        "ours, `--no-decord`": our_seconds(path, views, False),
-    }
-    return [
-        {
-            "4 draws, 32 frames, 384 px": name,
-            "CPU s a clip": round(value, 2),
-            "baseline / this": round(baseline / value, 1),
-        }
-        for name, value in seconds.items()
-    ]
+    ours, rows = our_seconds(path, views), []
+    for name, prepare in {"usual": None, "with our allocator setting": reuse_freed_memory}.items():
+        with get_context("spawn").Pool(1, prepare) as process:
+            baseline = process.apply(baseline_seconds, (path, views[::BASELINE_EVERY]))
+        rows.append(
+            {
+                "baseline": name,
+                "baseline, CPU s a clip": round(baseline, 2),
+                "ours, CPU s a clip": round(ours, 2),
+                "baseline / ours": round(baseline / ours, 1),
+            }
+        )
+    return rows

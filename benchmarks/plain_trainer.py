@@ -10,11 +10,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapjepa.probe.model import Probe
+from tapjepa.transformer import Block
+
+
+def plain_block(block: Block, x: Tensor) -> Tensor:
+    qkv = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, block.attn.heads, -1))
+    mixed = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
+    x = x + block.attn.proj(mixed.transpose(1, 2).flatten(2))
+    return x + block.mlp(block.norm2(x))
 
 
 def plain_logits(probe: Probe, tokens: Tensor) -> list[Tensor]:
     for block in probe.blocks:
-        tokens = checkpoint(block, tokens, use_reentrant=False)
+        tokens = checkpoint(plain_block, block, tokens, use_reentrant=False)
     last = probe.query_block
     queries = last.queries.expand(len(tokens), -1, -1)
     q = last.q(queries).unflatten(-1, (last.heads, -1)).transpose(1, 2)

@@ -18,21 +18,23 @@ WIDTH = 1664
 CLASSES = Classes.count(*np.divmod(np.arange(3806), 300), 97, 300)
 
 
-def recipe_of(name: str, *sets: str) -> Recipe:
-    return load_recipe(name).with_sets(["train.precision=bf16", *sets])
+def recipe_of(setup: Setup, name: str, *sets: str) -> Recipe:
+    """On a GPU the micro-batch leaves room for 8 replicas, though one is timed."""
+    replicas = f"probe.replicas={8 if setup.on_gpu else 1}"
+    return load_recipe(name).with_sets(["train.precision=bf16", replicas, *sets])
 
 
 @functools.cache
 def our_seconds(setup: Setup, name: str, *sets: str) -> tuple[float, float]:
     """To train on a clip from its 8-bit record, and to score it."""
-    recipe = recipe_of(name, *sets)
+    recipe = recipe_of(setup, name, *sets)
     return clip_seconds(recipe, Layout.of(recipe, WIDTH), CLASSES, setup.device, None)
 
 
 @functools.cache
 def plain_seconds(setup: Setup, name: str) -> tuple[float, float]:
     """The same from fp32 tokens on the device, in micro-batches of our size."""
-    recipe, device = recipe_of(name), setup.device
+    recipe, device = recipe_of(setup, name), setup.device
     layout = Layout.of(recipe, WIDTH)
     clips = Engine(recipe, layout, CLASSES, device, recipe.probe.replicas, False).micro.clips
     with device:

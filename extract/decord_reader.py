@@ -16,12 +16,16 @@ from tapjepa.extract.pyav_reader import PyavReader
 from tapjepa.extract.timeline import Beat
 
 BURST_BYTES = 400_000_000
+MAX_PIXELS = 1280 * 720
+"""On larger frames decoding is most of the cost, and PyAV, which can skip some, is faster."""
 
 
-def decord_can_read(reader: PyavReader) -> bool:
+def suits_decord(reader: PyavReader) -> bool:
     if not reader.packets.plain_h264 or not importlib.util.find_spec("decord"):
         return False
     with open_video(reader.path) as (container, stream):
+        if stream.width * stream.height > MAX_PIXELS:
+            return False
         try:
             return not next(container.decode(stream)).rotation
         except (ValueError, StopIteration):

@@ -56,11 +56,23 @@ def _is_blank(packet: bytes | memoryview) -> bool:
     return not any(packet[:8])
 
 
+def _is_disposable(packet: memoryview) -> bool:
+    """Whether an H.264 packet's picture is one that no other refers to."""
+    at = 0
+    while at + 4 < len(packet):
+        is_reference, kind = packet[at + 4] >> 5, packet[at + 4] & 31
+        if kind <= 5:
+            return kind == 1 and not is_reference
+        at += 4 + int.from_bytes(packet[at : at + 4])
+    return False
+
+
 @dataclass(frozen=True)
 class Packets:
-    """`pts` and `keyframes` are in decode order; `shown[i]` is the packet of frame i."""
+    """Packets count in decode order. `shown[i]` is the packet of frame i."""
 
     pts: Ints
+    disposable: Mask
     keyframes: Ints
     shown: Ints
     timeline: Timeline
@@ -74,14 +86,19 @@ class Packets:
 
     def dependants(self, packet: int) -> Mask:
         """The frames that may refer to a packet: those decoded from it to the next keyframe."""
+        if self.disposable[packet]:
+            return np.asarray(self.shown == packet)
         later = self.keyframes[self.keyframes > packet]
         until = self.pts[later[0]] if len(later) else np.inf
         return (self.shown >= packet) & (self.pts[self.shown] < until)
 
 
 def scan_packets(path: Path, beat: Beat) -> Packets:
-    rows, blank = [], 0
+    rows, disposable, blank = [], [], 0
     with open_video(path) as (container, stream):
+        # The header says whether units are framed by four bytes of length.
+        header = stream.codec_context.extradata or b""
+        framed = stream.codec_context.name == "h264" and header[:5:4] == b"\x01\xff"
         for packet in container.demux(stream):
             if packet.size:
                 if packet.pts is None:
@@ -89,6 +106,7 @@ def scan_packets(path: Path, beat: Beat) -> Packets:
                 rows.append(
                     (packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
                 )
+                disposable.append(framed and _is_disposable(memoryview(packet)))
                 blank += _is_blank(memoryview(packet))
                 beat()
         assert stream.time_base is not None
@@ -124,4 +142,4 @@ def scan_packets(path: Path, beat: Beat) -> Packets:
         ticks, tick_seconds, int(ticks[-1] + last_duration), np.ones(len(shown), bool)
     )
     plain = plain and len(shown) == len(pts) and bool((order[keyframes] == keyframes).all())
-    return Packets(pts, keyframes, shown, timeline, plain)
+    return Packets(pts, np.array(disposable), keyframes, shown, timeline, plain)

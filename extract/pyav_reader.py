@@ -23,12 +23,17 @@ class PyavReader:
         self.path, self.packets, self.beat = path, packets, beat
         self.timeline = packets.timeline
         self._converter = VideoReformatter()
+        self._spared = packets.disposable
         self._frame_pts = packets.pts[packets.shown]
         # A frame may refer to any frame decoded before it, the latest of which is shown at:
-        self._refers_up_to = np.maximum.accumulate(packets.pts)[packets.shown]
+        references = np.where(packets.disposable, packets.pts.min(), packets.pts)
+        self._refers_up_to = np.maximum.accumulate(references)[packets.shown]
 
     def read(self, frames: Sequence[int]) -> Iterator[Image.Image]:
         wanted = deque(frames)
+        # Frames that are neither wanted nor referred to are never decoded.
+        self._spared = self.packets.disposable.copy()
+        self._spared[self.packets.shown[frames]] = False
         with open_video(self.path) as (container, stream):
             stream.codec_context.thread_count = 1
             if stream.codec_context.name == "hevc":
@@ -61,11 +66,11 @@ class PyavReader:
         self, container: InputContainer, stream: VideoStream, keyframe: int
     ) -> Iterator[tuple[int, VideoFrame]]:
         """Consecutive frames, each held back until all that it may refer to has come out whole."""
-        pts, usable = self._frame_pts, self.timeline.usable
+        pts, decoded = self._frame_pts, self.timeline.usable & ~self._spared[self.packets.shown]
         expected = int(np.searchsorted(pts, self.packets.pts[keyframe]))
         held: deque[tuple[int, VideoFrame]] = deque()
         for frame in self._decode(container, stream, keyframe):
-            while expected < len(pts) and not usable[expected]:
+            while expected < len(pts) and not decoded[expected]:
                 expected += 1
             if expected == len(pts) or frame.pts is None or frame.pts < pts[expected]:
                 continue
@@ -85,6 +90,8 @@ class PyavReader:
         packets = (p for p in self._demux_from(container, stream, keyframe) if p.size)
         for index, packet in enumerate(packets, keyframe):
             self.beat()
+            if self._spared[index]:
+                continue
             if index in damaged:
                 # Frames shown before the keyframe may follow it. No later frame needs them.
                 if self.packets.pts[index] < self.packets.pts[keyframe]:

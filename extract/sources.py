@@ -11,7 +11,7 @@ from typing import Literal
 from tapjepa.annotation_files import official_jpeg_rate
 from tapjepa.annotations import Annotations, VideoInfo
 from tapjepa.errors import TapJepaError, VideoError
-from tapjepa.extract.decord_reader import DecordReader, decord_can_read
+from tapjepa.extract.decord_reader import DecordReader, suits_decord
 from tapjepa.extract.jpeg_reader import FRAME_NAME, JpegReader
 from tapjepa.extract.packets import header_seconds, scan_packets
 from tapjepa.extract.pyav_reader import PyavReader
@@ -38,7 +38,7 @@ class Source:
         if self.kind != "video":
             return JpegReader(self.path, self._jpeg_rate(), beat)
         reader = PyavReader(self.path, scan_packets(self.path, beat), beat)
-        return DecordReader(reader) if use_decord and decord_can_read(reader) else reader
+        return DecordReader(reader) if use_decord and suits_decord(reader) else reader
 
     def require_whole(self, beat: Beat) -> None:
         if self.kind == "video":

@@ -20,7 +20,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tapjepa.errors import VideoError
 from tapjepa.extract.timeline import Beat
-from tapjepa.processes import DECODE_TIMEOUT_SECONDS
+from tapjepa.processes import DECODE_TIMEOUT_SECONDS, reuse_freed_memory
 
 T = TypeVar("T")
 
@@ -132,6 +132,7 @@ def run_tasks(
 
 def serve(descriptor: int) -> None:
     """A worker's life: run tasks until the parent closes the pipe or dies."""
+    reuse_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     pipe, last_beat = Connection(descriptor), time.monotonic()
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tapjepa import flags
 from tapjepa.errors import TapJepaError
-from tapjepa.processes import CACHE_GB, DECODE_TIMEOUT_SECONDS, Rank
+from tapjepa.processes import CACHE_GB, DECODE_TIMEOUT_SECONDS, Rank, reuse_freed_memory
 
 if TYPE_CHECKING:
     from tapjepa.fuse.holdout import Holdout
@@ -27,6 +27,7 @@ app = typer.Typer(
 
 
 def main() -> None:
+    reuse_freed_memory()
     try:
         app(prog_name="tapjepa")
     except (TapJepaError, OSError) as error:
@@ -80,7 +81,7 @@ def extract(
     workers: flags.Workers = None,
     compiled: flags.Compile = None,
     use_decord: Annotated[
-        bool, Option("--decord/--no-decord", help="Use decord where it is right, or only PyAV.")
+        bool, Option("--decord/--no-decord", help="Use decord where it suits, or only PyAV.")
     ] = True,
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:

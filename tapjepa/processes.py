@@ -1,6 +1,8 @@
 """This process's place in a job, as torchrun's environment tells it, and what it may use."""
 
+import ctypes
 import os
+import platform
 from typing import NamedTuple, Self
 
 import psutil
@@ -37,3 +39,16 @@ def cores() -> int:
     process = psutil.Process()
     usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
     return max(1, (usable or 1) // Rank.on_machine().total)
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep large blocks, for the rest of this process's life.
+
+    By default it returns each to the system, and the next frame or tensor pays a fault for every
+    page. That is about a quarter of the backbone's time on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)

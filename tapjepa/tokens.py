@@ -25,7 +25,7 @@ from tapjepa.work import FORMAT, Work, refuse_changes, require_format
 
 STORE_NAME = "tokens.zarr"
 CHECKSUM_BYTES = 4
-READ_BYTES = 1 << 18
+READ_BYTES = 1 << 22
 """Checksumming a piece of this size finds it still in the processor's cache."""
 
 
@@ -97,7 +97,7 @@ class TokenStore:
 
     def reading_threads(self) -> int:
         """Small clips get one, because more would only fight for the interpreter."""
-        return min(16, 2 * cores()) if self.layout.dtype.itemsize >= READ_BYTES // 2 else 1
+        return min(16, max(2, cores())) if self.layout.dtype.itemsize >= 1 << 17 else 1
 
     def write(self, view: View, record: Bytes) -> None:
         path = self.chunk_path(view)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-TILE_SCORES = 1 << 22
+from tapjepa.attention import attend
 
 
 class Rotation(NamedTuple):
@@ -16,43 +16,12 @@ class Rotation(NamedTuple):
     sin: Tensor
 
     def apply(self, x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)
-        return torch.addcmul(x * self.cos, torch.cat([second, first], dim=-1), self.sin).to(x.dtype)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Scaled attention over [B, heads, N, head width]."""
-    if _tiles_are_faster(q):
-        return _attend_in_tiles(q, k, v)
-    return F.scaled_dot_product_attention(q, k, v)
-
-
-def _tiles_are_faster(q: Tensor) -> bool:
-    # Without AMX, torch's fused CPU kernel multiplies bf16 at the fp32 rate; `@` is 5 times that.
-    return (
-        q.device.type == "cpu"
-        and q.dtype == torch.bfloat16
-        and not q.requires_grad
-        and not torch.compiler.is_compiling()
-        and not torch.cpu.get_capabilities().get("amx_bf16")
-    )
-
-
-def _attend_in_tiles(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention as plain products, over tiles whose scores stay in the processor's cache."""
-    shape = q.shape
-    q, k, v = (x.flatten(0, 1).contiguous() for x in (q, k, v))
-    out = torch.empty_like(q)
-    queries = min(q.shape[1], 512)
-    heads = max(2, TILE_SCORES // (queries * k.shape[1]))
-    nothing, scale = q.new_zeros(()), shape[-1] ** -0.5
-    for head in range(0, len(q), heads):
-        some = slice(head, head + heads)
-        for start in range(0, q.shape[1], queries):
-            rows = slice(start, start + queries)
-            scores = torch.baddbmm(nothing, q[some, rows], k[some].mT, beta=0, alpha=scale)
-            out[some, rows] = scores.softmax(-1) @ v[some]
-    return out.view(shape)
+        exact = x.float()
+        turned = exact * self.cos
+        half = x.shape[-1] // 2
+        turned[..., :half].addcmul_(exact[..., half:], self.sin[..., :half])
+        turned[..., half:].addcmul_(exact[..., :half], self.sin[..., half:])
+        return turned.to(x.dtype)
 
 
 class Projection(nn.Linear):
