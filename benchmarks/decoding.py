@@ -2,20 +2,21 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from benchmarks.footage import action_starts, looped_video
 from benchmarks.harness import Row, Setup
-from tapjepa.extract.augment import Augmentation
+from tapjepa.extract.augment import PIXEL_DEVIATION, PIXEL_MEAN, Augmentation
 from tapjepa.extract.clips import Clip, cut_clips
 from tapjepa.extract.sources import Source
 from tapjepa.extract.workers import Task, run_tasks
-from tapjepa.processes import reuse_freed_memory
 from tapjepa.recipe import Recipe
 from tapjepa.windows import SECOND_NS, View, clip_rng, gap_ns, instants_ns
 
@@ -30,10 +31,24 @@ def our_seconds(path: Path, views: list[View]) -> float:
     return (sum(os.times()[:4]) - started) / count
 
 
-def baseline_seconds(path: Path, views: list[View]) -> float:
+def crop_in_bytes(images: list[Image.Image], augment: Augmentation) -> object:
+    return np.stack(list(map(augment, images)))
+
+
+def crop_in_floats(images: list[Image.Image], augment: Augmentation) -> object:
+    """Whole frames are normalised first."""
+    frames = torch.from_numpy(np.stack(images)).float().div_(255)
+    frames.sub_(torch.tensor(PIXEL_MEAN)).div_(torch.tensor(PIXEL_DEVIATION))
+    left, top, right, bottom = augment.crop_box(images[0].size)
+    region = frames[:, top:bottom, left:right].permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(region, augment.resolution, mode="bilinear")
+
+
+def baseline_seconds(path: Path, views: list[View], crop: Callable[..., object]) -> float:
     """The same operations with the same parameters as ours, but before the crop."""
     import decord
 
+    torch.set_num_threads(1)
     started = time.process_time()
     for view in views:
         video = decord.VideoReader(str(path), num_threads=1)
@@ -42,12 +57,10 @@ def baseline_seconds(path: Path, views: list[View]) -> float:
         del video
         augment = Augmentation(clip_rng(0, view.narration_id, view.draw).spawn(1)[0], 384)
         operations, augment.operations = augment.operations, []
-        clip = []
-        for image in map(Image.fromarray, frames.asnumpy()):
-            for operation in operations:
-                image = operation(image)
-            clip.append(augment(image))
-        np.stack(clip)
+        images = list(map(Image.fromarray, frames.asnumpy()))
+        for operation in operations:
+            images = list(map(operation, images))
+        crop(images, augment)
     return (time.process_time() - started) / len(views)
 
 
@@ -59,12 +72,12 @@ def measure(setup: Setup) -> list[Row]:
         for draw in range(DRAWS)
     ]
     ours, rows = our_seconds(path, views), []
-    for name, prepare in {"usual": None, "with our allocator setting": reuse_freed_memory}.items():
-        with get_context("spawn").Pool(1, prepare) as process:
-            baseline = process.apply(baseline_seconds, (path, views[::BASELINE_EVERY]))
+    for name, crop in {"float32, as Meta's": crop_in_floats, "uint8": crop_in_bytes}.items():
+        with get_context("spawn").Pool(1) as process:
+            baseline = process.apply(baseline_seconds, (path, views[::BASELINE_EVERY], crop))
         rows.append(
             {
-                "baseline": name,
+                "the baseline crops in": name,
                 "baseline, CPU s a clip": round(baseline, 2),
                 "ours, CPU s a clip": round(ours, 2),
                 "baseline / ours": round(baseline / ours, 1),
