@@ -49,7 +49,7 @@ def extract(
         while job.poll() is None:
             with suppress(psutil.Error):
                 main = max(main, job.memory_info().rss)
-                decoders = [child for child in job.children() if "serve" in child.cmdline()[-1]]
+                decoders = [child for child in job.children() if "serve" in str(child.cmdline())]
                 worker = max([worker, *(decoder.memory_info().rss for decoder in decoders)])
             time.sleep(0.1)
         if job.returncode:
@@ -59,8 +59,8 @@ def extract(
 
 
 def measure(setup: Setup) -> list[Row]:
-    shape, seconds = (PAPER, 600) if setup.on_gpu else (Shape("ViT-L", 32, 256), 18)
-    sets = [f"clip.resolution={shape.resolution}"]
+    shape, seconds = (PAPER, 600) if setup.on_gpu else (Shape("ViT-L", 8, 256), 30)
+    sets = [f"clip.frames={shape.frames}", f"clip.resolution={shape.resolution}"]
     stored, *_ = extract(setup, ARCHITECTURES[shape.model], seconds, sets)
     # The first batches pay for start-up, and the last is stored without waiting for another.
     batch = batch_clips(shape.layout, setup.device)
