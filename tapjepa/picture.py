@@ -25,7 +25,9 @@ def draw_predictions(rows: Sequence[tuple["Prediction", Pixels]], path: Path) ->
         panels = figure.subfigures(len(rows), squeeze=False, hspace=0.06 / len(rows))[:, 0]
         for panel, (prediction, pixels) in zip(panels, rows, strict=True):
             _draw_one(panel, prediction, pixels)
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
+        figure.savefig(
+            file, format=path.suffix[1:].lower(), dpi=120, bbox_inches="tight", pad_inches=0.15
+        )
 
 
 def _draw_one(panel: SubFigure, prediction: "Prediction", pixels: Pixels) -> None:

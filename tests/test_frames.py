@@ -61,9 +61,9 @@ def test_every_native_rate(tmp_path, fps, use_decord):
         {"rotation": 90},
         {"rotation": 180},
         {"rotation": -90},
-        {"sound": True},
+        {"extras": True},
     ],
-    ids=["open-gop", "hevc", "rotated-90", "rotated-180", "rotated-270", "sound"],
+    ids=["open-gop", "hevc", "rotated-90", "rotated-180", "rotated-270", "sound-and-data"],
 )
 def test_awkward_encodings(tmp_path, options):
     times = steady(RATES[3], 5)
@@ -89,7 +89,7 @@ def test_stream_copied_cut(tmp_path):
 def test_time_starts_with_the_picture_unless_the_sound_is_earlier(tmp_path):
     late = [time + Fraction(1, 2) for time in steady(50, 5)]
     assert_exact(write_video(tmp_path / "silent.mp4", late), steady(50, 5))
-    assert_exact(write_video(tmp_path / "v.mp4", late, sound=True), late, starts=STARTS[2:])
+    assert_exact(write_video(tmp_path / "v.mp4", late, extras=True), late, starts=STARTS[2:])
 
 
 def test_decord_reads_plain_files_with_pyavs_pixels(tmp_path, monkeypatch):

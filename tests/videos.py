@@ -26,7 +26,9 @@ def number_in(crop):
     return int(bits.ravel() @ (1 << np.arange(16)))
 
 
-def write_video(path, times, codec="libx264", params="", rotation=0, picture=numbered, sound=False):
+def write_video(
+    path, times, codec="libx264", params="", rotation=0, picture=numbered, extras=False
+):
     """Frame i is shown at times[i], a fraction of seconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     tick = Fraction(1, int(np.lcm.reduce([Fraction(t).denominator for t in times])))
@@ -38,7 +40,9 @@ def write_video(path, times, codec="libx264", params="", rotation=0, picture=num
         stream.height, stream.width, _ = np.rot90(picture(0), -rotation // 90).shape
         if rotation:
             stream.set_display_rotation(rotation)
-        if sound:
+        if extras:
+            # As in a GoPro file: sound, and a data stream, here of time codes.
+            stream.metadata["timecode"] = "01:00:00:00"
             audio = container.add_stream("aac", 8000, layout="mono")
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 40000), "f4"), "fltp", "mono")
             silence.sample_rate, silence.pts = 8000, 0
