@@ -43,8 +43,7 @@ def hit_worth(prior: Floats) -> Floats:
     That is 1 / prior up to a constant, except that a class that occurs has at least one row.
     """
     others = TARGET_ACTIONS * prior
-    worth: Floats = -np.expm1(-others) / others
-    return worth
+    return np.asarray(-np.expm1(-others) / others, np.float32)
 
 
 class Evidence:
@@ -65,7 +64,7 @@ class Evidence:
         """log(P x worth ** power). An action's P is mixed with what its verb and noun imply."""
         log_p = self._own
         if balance.mix:
-            log_p = (1 - balance.mix) * log_p + balance.mix * self._from_parts
+            log_p = log_p + np.float32(balance.mix) * (self._from_parts - log_p)
         scores: Floats = log_p + (self._untrained + balance.power * self._log_worth)
         return scores
 

@@ -103,7 +103,8 @@ def _filled(
     settings: FusionSettings, fitted: Mixtures, balances: Balances | None
 ) -> FusionSettings:
     """Uniform weights stay unstated, so that the settings suit a run of any size."""
-    values = settings.model_dump() | {"fit_weights": False}
+    values = settings.model_dump()
+    values["fit_weights"] = False
     for field, mixture in fitted.items():
         values["replica_weights"][field] = mixture.replicas.tolist()
         values["epoch_weights"][field] = mixture.epochs.tolist()
