@@ -62,9 +62,8 @@ class Evidence:
 
     def balanced(self, balance: Balance) -> Floats:
         """log(P x worth ** power). An action's P is mixed with what its verb and noun imply."""
-        log_p = self._own
-        if balance.mix:
-            log_p = log_p + np.float32(balance.mix) * (self._from_parts - log_p)
+        mix = balance.mix
+        log_p = (1 - mix) * self._own + mix * self._from_parts if mix else self._own
         scores: Floats = log_p + (self._untrained + balance.power * self._log_worth)
         return scores
 
