@@ -64,8 +64,7 @@ class Evidence:
         """log(P x worth ** power). An action's P is mixed with what its verb and noun imply."""
         mix = balance.mix
         log_p = (1 - mix) * self._own + mix * self._from_parts if mix else self._own
-        scores: Floats = log_p + (self._untrained + balance.power * self._log_worth)
-        return scores
+        return np.asarray(log_p + (self._untrained + balance.power * self._log_worth), np.float32)
 
 
 def evidence(fused: Floats, classes: Classes) -> dict[FieldName, Evidence]:

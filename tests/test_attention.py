@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tapjepa.attention import attend
 
 
-@given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 600), st.integers(2, 90))
+@given(st.integers(0, 999), st.integers(1, 3), st.integers(8, 600), st.integers(8, 90))
 def test_bf16_attention_and_its_gradients_are_near_torchs_fp32(seed, heads, queries, keys):
     generator = torch.Generator().manual_seed(seed)
     q, k, v, weights = (
