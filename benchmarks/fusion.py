@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.harness import Row, Setup
 from benchmarks.label_tokens import label_work
 from tapjepa.fuse.ensemble import Ensemble
-from tapjepa.fuse.fitting import fit_fusion
+from tapjepa.fuse.fitting import Fit, fit_fusion
 from tapjepa.fuse.holdout import members_of
 from tapjepa.metric import SUBSETS, hits_of, nine_figures, top_labels
 from tapjepa.probe import train as training
@@ -26,7 +26,7 @@ OVERFIT = [
 PAPER = FusionSettings(balance="off")
 
 
-def fitted(run: Run, rows: np.ndarray, settings: FusionSettings):
+def fitted(run: Run, rows: np.ndarray, settings: FusionSettings) -> Fit:
     ensemble = Ensemble([members_of(run, "holdout", settings, rows)])
     return fit_fusion(ensemble, run.actions("holdout").take(rows), settings)
 

@@ -13,7 +13,8 @@ from tapjepa.annotation_files import read_annotations
 from tapjepa.annotations import Actions, Annotations
 from tapjepa.classes import field_labels
 from tapjepa.compact import compact
-from tapjepa.demo_data import render_dataset, write_video
+from tapjepa.demo_data import render_dataset
+from tapjepa.demo_video import write_video
 from tapjepa.extract import run as extraction
 from tapjepa.focal import log_probability
 from tapjepa.fuse.ensemble import Ensemble

@@ -2,34 +2,28 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
-import av
 import numpy as np
-from av.video.stream import VideoStream
-from PIL import Image
 
 from tapjepa.annotation_files import OFFICIAL_CLASSES, SPLIT_FILES
 from tapjepa.annotations import Ints
 from tapjepa.console import progress
-from tapjepa.files import replacing, write_bytes
+from tapjepa.demo_video import FPS, SCENE_SECONDS, kitchen_frames, write_video
+from tapjepa.files import write_bytes
 from tapjepa.kitchen import (
-    ACTION_SECONDS,
     CUE_SECONDS,
     NOUNS,
     SIZE,
     VERBS,
-    make_counter,
-    make_scene,
 )
 from tapjepa.processes import cores
 
-FPS, JPEG_RATE = 16, 50
+JPEG_RATE = 50
 ACTIONS_A_VIDEO = 20
-SCENE_SECONDS = CUE_SECONDS + ACTION_SECONDS
 PAIRS = 48
 PARTICIPANTS = 6
 UNSEEN = "P07"
@@ -58,32 +52,10 @@ def render_dataset(folder: Path, videos: Mapping[str, int] = DEMO_VIDEOS) -> Non
         ThreadPoolExecutor(cores()) as threads,
         progress("Rendering", len(missing), "video") as bar,
     ):
-        for _ in threads.map(lambda v: write_video(paths[v], _frames(v, everything[v])), missing):
+        frames = (kitchen_frames(video, everything[video]) for video in missing)
+        for _ in threads.map(write_video, (paths[video] for video in missing), frames):
             bar.update()
     _write_annotations(folder / "annotations", labels)
-
-
-def _frames(video: str, labels: Ints) -> Iterator[Image.Image]:
-    counter = make_counter(np.random.default_rng(list(video[:3].encode())))
-    rng = np.random.default_rng(list(video.encode()))
-    for verb, noun in labels:
-        scene = make_scene(rng, counter, verb, noun)
-        for frame in range(round(SCENE_SECONDS * FPS)):
-            yield scene.frame(frame / FPS)
-
-
-def write_video(
-    path: Path, frames: Iterable[Image.Image], size: tuple[int, int] = SIZE, fps: int = FPS
-) -> None:
-    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
-        options = {"preset": "ultrafast", "crf": "20", "g": str(2 * fps), "threads": "1"}
-        stream = container.add_stream("libx264", fps, options)
-        assert isinstance(stream, VideoStream)
-        stream.width, stream.height = size
-        for image in frames:
-            frame = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")
-            container.mux(stream.encode(frame.reformat(format="yuv420p", threads=1)))
-        container.mux(stream.encode(None))
 
 
 def write_csv(folder: Path, name: str, header: str, rows: Iterable[Sequence[object]]) -> None:
@@ -105,8 +77,8 @@ def _write_annotations(folder: Path, labels: Mapping[str, Mapping[str, Ints]]) -
         write_csv(folder, SPLIT_FILES[split], header, rows)
 
     trained = np.concatenate(list(labels["train"].values()))
-    for column, (field, kinds) in enumerate({"verb": VERBS, "noun": NOUNS}.items()):
-        names = [kind.name for kind in kinds]  # type: ignore[attr-defined]
+    used = {"verb": [verb.name for verb in VERBS], "noun": [noun.name for noun in NOUNS]}
+    for column, (field, names) in enumerate(used.items()):
         names += [f"unused-{label}" for label in range(len(names), OFFICIAL_CLASSES[field])]
         write_csv(folder, f"{field}_classes", "id,key", enumerate(names))
         # As in EK-100, the tail is the smallest classes that make up a fifth of training.
