@@ -40,7 +40,7 @@ def kill_at_random(arguments, progress, kills, rng):
 
 def test_twenty_kills_end_with_the_same_tokens_and_scores(toy, tmp_path):
     rng, calm = random.Random(0), copy_of(toy, tmp_path / "calm")
-    more, longer = "cache.draws=60", ("train.epochs=30", "train.token_dropout=0.3")
+    more, longer = "cache.draws=100", ("train.epochs=30", "train.token_dropout=0.3")
     cli(*calm.extract(more))
     cli(*calm.train(*longer))
 

@@ -123,9 +123,9 @@ def succeed(beat):
 
 def test_hung_and_crashed_decoders_cost_only_their_videos():
     tasks = [Task("a", hang), Task("b", crash), Task("c", succeed)]
-    assert list(run_tasks(tasks, workers=1, timeout_seconds=5)) == [
+    assert list(run_tasks(tasks, workers=1, timeout_seconds=10)) == [
         "started",
-        Failure("a", "hung its decoder for 5 s, which was stopped"),
+        Failure("a", "hung its decoder for 10 s, which was stopped"),
         Failure("b", "crashed its decoder"),
         "finished",
     ]
