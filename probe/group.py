@@ -1,5 +1,6 @@
 """The processes of a data-parallel job: NCCL on GPUs, gloo on CPUs."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,6 +19,9 @@ def process_group(device: torch.device) -> Iterator[None]:
     if Rank.in_job().total == 1:
         yield
         return
+    # An optimiser imports this. Imported once the group exists, it would keep the group's threads
+    # alive past `destroy_process_group`, and they can abort a finished process as it exits.
+    importlib.import_module("torch._dynamo")
     # The others wait while the first process saves, or waits for a lock.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
     yield
