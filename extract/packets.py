@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 
 import av
@@ -79,9 +80,13 @@ class Packets:
     plain_h264: bool
     """Closed groups of pictures, and no packet hidden or lost. decord misreads other files."""
 
+    @cached_property
+    def _keyframe_pts(self) -> Ints:
+        return self.pts[self.keyframes]
+
     def keyframe_before(self, frame: int) -> int:
         """The packet from which decoding must start to reach a frame."""
-        after = np.searchsorted(self.pts[self.keyframes], self.pts[self.shown[frame]], "right")
+        after = np.searchsorted(self._keyframe_pts, self.pts[self.shown[frame]], "right")
         return int(self.keyframes[after - 1])
 
     def dependants(self, packet: int) -> Mask:

@@ -10,8 +10,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import psutil
-
 from tapjepa.console import progress, say
 from tapjepa.errors import VideoError, first_few
 from tapjepa.extract.clips import Clip, cut_clips
@@ -21,7 +19,7 @@ from tapjepa.extract.survey import Survey, report, require_no_failures, survey
 from tapjepa.extract.workers import Failure, Task, run_tasks
 from tapjepa.files import locked, remove_abandoned
 from tapjepa.layout import Layout
-from tapjepa.processes import DECODE_TIMEOUT_SECONDS, Rank, cores
+from tapjepa.processes import DECODE_TIMEOUT_SECONDS, Rank, cores, memory_bytes
 from tapjepa.tokens import TokenStore
 from tapjepa.windows import View
 from tapjepa.work import Work, clip_settings
@@ -45,8 +43,7 @@ class Options:
 
     @property
     def worker_count(self) -> int:
-        memory = psutil.virtual_memory().total // Rank.on_machine().total
-        return self.workers or max(1, min(cores() - 1, memory // WORKER_BYTES - 1, 32))
+        return self.workers or max(1, min(cores() - 1, memory_bytes() // WORKER_BYTES - 1, 32))
 
 
 def extract(work: Work, options: Options) -> None:

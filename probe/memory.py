@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from tapjepa.console import format_bytes
 from tapjepa.errors import TapJepaError
 from tapjepa.layout import Layout
 from tapjepa.probe.model import Probe
-from tapjepa.processes import Rank
+from tapjepa.processes import memory_bytes
 
 STATE_BYTES = 16
 """For each parameter: itself, its gradient and Adam's two moments."""
@@ -39,7 +38,7 @@ def device_bytes(device: torch.device) -> int:
     """The total, not what is free, so that a resumed run makes the same choice."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total // Rank.on_machine().total
+    return memory_bytes()
 
 
 def fit_micro_batch(

@@ -43,10 +43,13 @@ class Replica:
         ]
         self.optimiser = torch.optim.AdamW(groups, fused=True)
 
-        self.steps = 0
         self.step_log: list[dict[str, Any]] = []
         self.epoch_log: list[dict[str, Any]] = []
         self._unread: list[tuple[float, Tensor]] = []
+
+    @property
+    def steps(self) -> int:
+        return len(self.step_log) + len(self._unread)
 
     def update(self, rate_factor: float) -> None:
         """Clip the summed gradient and take a step, without waiting for the device."""
@@ -55,7 +58,6 @@ class Replica:
         for group in self.optimiser.param_groups:
             group["lr"] = self.peak_rate * rate_factor
         self.optimiser.step()
-        self.steps += 1
         self._unread.append((self.peak_rate * rate_factor, torch.stack([self.loss, norm])))
 
     def read_losses(self) -> None:
@@ -95,4 +97,3 @@ class Replica:
         self.probe.load_state_dict(state["probe"])
         self.optimiser.load_state_dict(state["optimiser"])
         self.step_log, self.epoch_log = state["step_log"], state["epoch_log"]
-        self.steps = len(self.step_log)

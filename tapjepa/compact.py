@@ -29,7 +29,7 @@ def compact(work: Work, out: Path, sets: Iterable[str]) -> None:
     target = replace(work, root=out, recipe=_compact_recipe(source, out, sets))
     source.require_complete(pending_views(replace(target, root=work.root)))
     with locked(target.lock_file("compact"), f"writing {out}"):
-        # Skipped videos that have since been extracted are carried over too.
+        # Whatever clips a skipped video does have are carried over too.
         plan = Plan.of(replace(target, skipped_videos=frozenset()), source.layout.width)
         views = [view for view in plan.pending if source.chunk_path(view).exists()]
         replace(plan, pending=views).require_room()

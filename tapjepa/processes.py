@@ -41,6 +41,11 @@ def cores() -> int:
     return max(1, (usable or 1) // Rank.on_machine().total)
 
 
+def memory_bytes() -> int:
+    """This process's share of the machine's memory."""
+    return psutil.virtual_memory().total // Rank.on_machine().total
+
+
 def reuse_freed_memory() -> None:
     """Have glibc keep large blocks, for the rest of this process's life.
 
