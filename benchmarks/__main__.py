@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Setup, markdown
-from tapjepa.errors import TapJepaError
-from tapjepa.files import write_json
-from tapjepa.processes import reuse_freed_memory
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.system.files import write_json
+from tapjepa.core.system.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
 LONG = ["projection", "extraction", "commands", "fusion", "study"]

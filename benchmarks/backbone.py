@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.harness import Row, Setup
-from tapjepa.extract.architecture import Architecture, Stack
-from tapjepa.extract.backbone import Backbone, target_slice
-from tapjepa.extract.checkpoints import Checkpoint
-from tapjepa.extract.networks import Networks
-from tapjepa.extract.timing import clips_per_second
-from tapjepa.extract.tokenizer import batch_clips
-from tapjepa.layout import Layout
+from tapjepa.core.recipe import BackboneSettings
+from tapjepa.core.store.layout import Layout
+from tapjepa.extract.backbone.architecture import Architecture, Stack
+from tapjepa.extract.backbone.checkpoints import Checkpoint
+from tapjepa.extract.backbone.model import Backbone, target_slice
+from tapjepa.extract.backbone.networks import Networks
+from tapjepa.extract.backbone.timing import clips_per_second
+from tapjepa.extract.backbone.tokenizer import batch_clips
 from tapjepa.probe.timing import seconds_of
-from tapjepa.recipe import BackboneSettings
 
 ARCHITECTURES = {
     "ViT-L": Architecture(

@@ -8,11 +8,11 @@ import numpy as np
 from benchmarks.extraction import TINY, TINY_HEADS, save_checkpoint
 from benchmarks.harness import Cost, Row, Setup, command_cost
 from benchmarks.label_tokens import label_work
-from tapjepa.demo_data import render_dataset
-from tapjepa.focal import logit_of
+from tapjepa.core.scoring.objectives import logit_of
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.work import Work
+from tapjepa.demo.dataset import render_dataset
 from tapjepa.probe.schedule import describe_run
-from tapjepa.runs import Run
-from tapjepa.work import Work
 
 
 def random_run(work: Work, name: str, holdout: float) -> None:

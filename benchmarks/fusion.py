@@ -6,13 +6,13 @@ import numpy as np
 
 from benchmarks.harness import Row, Setup
 from benchmarks.label_tokens import label_work
+from tapjepa.core.recipe import FIELDS, FusionSettings
+from tapjepa.core.scoring.metrics import SUBSETS, hits_of, nine_figures, top_labels
+from tapjepa.core.store.runs import Run
 from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.fitting import Fit, fit_fusion
 from tapjepa.fuse.holdout import members_of
-from tapjepa.metric import SUBSETS, hits_of, nine_figures, top_labels
 from tapjepa.probe import train as training
-from tapjepa.recipe import FIELDS, FusionSettings
-from tapjepa.runs import Run
 
 SEEDS = 3
 PROBES = ["train.holdout=1", "probe.heads=4", "probe.blocks=2"]

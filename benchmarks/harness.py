@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tapjepa.devices import choose_device
-from tapjepa.errors import TapJepaError
-from tapjepa.processes import cores
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.nn.devices import choose_device
+from tapjepa.core.system.processes import cores
 
 Row = dict[str, Any]
 

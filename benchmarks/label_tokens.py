@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.harness import Setup
 from benchmarks.stores import fill_store
-from tapjepa.annotation_files import read_annotations
-from tapjepa.layout import Layout
-from tapjepa.recipe import Recipe
-from tapjepa.windows import SECOND_NS, View
-from tapjepa.work import Work
+from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.data.windows import SECOND_NS, View
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.work import Work
 
 RECENT, CONTEXT = 8, 40
 LAYOUT = Layout(frames=2 * RECENT, grid=1, width=128, bits=8, max_tokens=0, pooling="space")

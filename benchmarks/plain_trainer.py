@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tapjepa.core.nn.block import Block
 from tapjepa.probe.model import Probe
-from tapjepa.transformer import Block
 
 
 def plain_block(block: Block, x: Tensor) -> Tensor:

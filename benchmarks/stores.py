@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tapjepa.annotations import Actions, Annotations
-from tapjepa.codec import encode
-from tapjepa.console import progress
-from tapjepa.layout import Layout
-from tapjepa.recipe import Recipe
-from tapjepa.tokens import TokenStore, pending_views
-from tapjepa.windows import SECOND_NS, View, gap_ns, instants_ns
-from tapjepa.work import Work, clip_settings
+from tapjepa.core.data.annotations import Actions, Annotations
+from tapjepa.core.data.windows import SECOND_NS, View, gap_ns, instants_ns
+from tapjepa.core.nn.codec import encode
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.tokens import TokenStore, pending_views
+from tapjepa.core.store.work import Work, clip_settings
+from tapjepa.core.system.console import progress
 
 
 def fill_store(

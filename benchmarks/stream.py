@@ -9,11 +9,11 @@ import zarr
 
 from benchmarks.harness import Row, Setup, command_cost
 from benchmarks.stores import random_store
+from tapjepa.core.recipe import load_recipe
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.tokens import TokenStore
 from tapjepa.probe.stream import TokenStream
 from tapjepa.probe.timing import seconds_of
-from tapjepa.recipe import load_recipe
-from tapjepa.runs import Run
-from tapjepa.tokens import TokenStore
 
 CPU, WIDTH, BATCH = torch.device("cpu"), 1664, 16
 

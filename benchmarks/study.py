@@ -9,22 +9,22 @@ import av
 import numpy as np
 
 from benchmarks.harness import Row, Setup
-from tapjepa.annotation_files import read_annotations
-from tapjepa.annotations import Actions, Annotations
-from tapjepa.classes import field_labels
-from tapjepa.compact import compact
-from tapjepa.demo_data import render_dataset
-from tapjepa.demo_video import write_video
+from tapjepa.commands.compact import compact
+from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.data.annotations import Actions, Annotations
+from tapjepa.core.data.classes import field_labels
+from tapjepa.core.data.windows import SECOND_NS
+from tapjepa.core.recipe import FIELDS, load_recipe
+from tapjepa.core.scoring.objectives import log_probability
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.work import Work
+from tapjepa.demo.dataset import render_dataset
+from tapjepa.demo.video import write_video
 from tapjepa.extract import run as extraction
-from tapjepa.focal import log_probability
 from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.holdout import members_of
-from tapjepa.layout import Layout
 from tapjepa.probe import train as training
-from tapjepa.recipe import FIELDS, load_recipe
-from tapjepa.runs import Run
-from tapjepa.windows import SECOND_NS
-from tapjepa.work import Work
 
 SEEDS = 3
 SHOTS = 8

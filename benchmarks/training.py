@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.harness import Row, Setup
 from benchmarks.plain_trainer import plain_gradients, plain_logits, plain_update
-from tapjepa.classes import Classes
-from tapjepa.layout import Layout
+from tapjepa.core.data.classes import Classes
+from tapjepa.core.recipe import Recipe, load_recipe
+from tapjepa.core.store.layout import Layout
 from tapjepa.probe.model import Probe
 from tapjepa.probe.step import Engine
 from tapjepa.probe.timing import clip_seconds, seconds_of
-from tapjepa.recipe import Recipe, load_recipe
 
 WIDTH = 1664
 CLASSES = Classes.count(*np.divmod(np.arange(3806), 300), 97, 300)

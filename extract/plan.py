@@ -6,14 +6,14 @@ import shutil
 from dataclasses import dataclass
 from typing import Self
 
-from tapjepa.console import format_bytes
-from tapjepa.errors import TapJepaError, first_few
-from tapjepa.extract.catalogue import released_width
-from tapjepa.layout import Layout
-from tapjepa.recipe import BackboneSettings
-from tapjepa.tokens import CHECKSUM_BYTES, pending_views
-from tapjepa.windows import View, split_draws
-from tapjepa.work import Work
+from tapjepa.core.data.windows import View, split_draws
+from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.recipe import BackboneSettings
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.tokens import CHECKSUM_BYTES, pending_views
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.console import format_bytes
+from tapjepa.extract.backbone.catalogue import released_width
 
 SMALLER_CACHES = (
     {"cache.bits": 8},
@@ -87,6 +87,6 @@ def _clip_bytes(layout: Layout) -> int:
 def encoder_width(settings: BackboneSettings) -> int:
     if width := released_width(settings.checkpoint):
         return width
-    from tapjepa.extract.checkpoints import open_checkpoint
+    from tapjepa.extract.backbone.checkpoints import open_checkpoint
 
     return open_checkpoint(settings.checkpoint).shape("encoder.patch_embed.proj.weight")[0]

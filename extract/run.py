@@ -10,19 +10,19 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from tapjepa.console import progress, say
-from tapjepa.errors import VideoError, first_few
-from tapjepa.extract.clips import Clip, cut_clips
+from tapjepa.core.data.windows import View
+from tapjepa.core.errors import VideoError, first_few
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work, clip_settings
+from tapjepa.core.system.console import progress, say
+from tapjepa.core.system.files import locked, remove_abandoned
+from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, Rank, cores, memory_bytes
 from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.shares import passes, share
 from tapjepa.extract.survey import Survey, report, require_no_failures, survey
-from tapjepa.extract.workers import Failure, Task, run_tasks
-from tapjepa.files import locked, remove_abandoned
-from tapjepa.layout import Layout
-from tapjepa.processes import DECODE_TIMEOUT_SECONDS, Rank, cores, memory_bytes
-from tapjepa.tokens import TokenStore
-from tapjepa.windows import View
-from tapjepa.work import Work, clip_settings
+from tapjepa.extract.video.clips import Clip, cut_clips
+from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 WORKER_BYTES = 2_000_000_000
 WRITERS = 4
@@ -85,8 +85,8 @@ def _fill_store(
     work: Work, layout: Layout, views: list[View], found: Survey, options: Options
 ) -> None:
     # torch takes seconds to import, and no refusal above should wait for that.
-    from tapjepa.extract.backbone import Backbone
-    from tapjepa.extract.tokenizer import tokenize
+    from tapjepa.extract.backbone.model import Backbone
+    from tapjepa.extract.backbone.tokenizer import tokenize
 
     backbone = Backbone.open(work.recipe.backbone, options.device, options.compiled)
     fingerprint: dict[str, Any] = clip_settings(work.recipe) | backbone.fingerprint() | METHOD

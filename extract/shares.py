@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from itertools import repeat
 from typing import NamedTuple, TypeVar
 
-from tapjepa.processes import Rank
-from tapjepa.windows import View, split_draws
-from tapjepa.work import Work
+from tapjepa.core.data.windows import View, split_draws
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.processes import Rank
 
 
 class _Load(NamedTuple):

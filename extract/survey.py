@@ -5,11 +5,11 @@ from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
-from tapjepa.console import progress, say
-from tapjepa.errors import VideoError, first_few
-from tapjepa.extract.sources import Source, find_sources, first_whole
-from tapjepa.extract.workers import Failure, Task, run_tasks
-from tapjepa.work import Work
+from tapjepa.core.errors import VideoError, first_few
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.console import progress, say
+from tapjepa.extract.video.sources import Source, find_sources, first_whole
+from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 
 class Survey(NamedTuple):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapjepa.classes import Classes, Floats, split_codes
-from tapjepa.focal import log_probability
+from tapjepa.core.data.classes import Classes, Floats, split_codes
+from tapjepa.core.recipe import FIELDS, FieldName, FusionSettings
+from tapjepa.core.scoring.objectives import log_probability
 from tapjepa.fuse.ensemble import in_blocks
-from tapjepa.recipe import FIELDS, FieldName, FusionSettings
 
 NEVER_TRAINED = -1000.0
 TARGET_ACTIONS = 10_000

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from tapjepa.annotations import Ints
-from tapjepa.classes import Classes, Floats, class_key, pair_codes
-from tapjepa.errors import TapJepaError
-from tapjepa.files import replacing
+from tapjepa.core.data.annotations import Ints
+from tapjepa.core.data.classes import Classes, Floats, class_key, pair_codes
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.scoring.metrics import top_columns
+from tapjepa.core.system.files import replacing
 from tapjepa.fuse.challenge_reader import ACTION_KEYS, HEADER, MEMBER, require_valid
-from tapjepa.metric import top_columns
 
 BLOCK_ROWS = 1024
 

@@ -13,11 +13,11 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tapjepa.annotations import Ints
-from tapjepa.classes import pair_codes
-from tapjepa.errors import TapJepaError, first_few
-from tapjepa.metric import top_columns
-from tapjepa.recipe import FieldName
+from tapjepa.core.data.annotations import Ints
+from tapjepa.core.data.classes import pair_codes
+from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.recipe import FieldName
+from tapjepa.core.scoring.metrics import top_columns
 
 MEMBER = "test.json"
 HEADER = {"version": "0.2", "challenge": "action_anticipation"}

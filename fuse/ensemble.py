@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapjepa.annotations import Ints
-from tapjepa.classes import Classes, Floats
-from tapjepa.errors import TapJepaError
+from tapjepa.core.data.annotations import Ints
+from tapjepa.core.data.classes import Classes, Floats
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import FIELDS, FieldName, FusionSettings
+from tapjepa.core.store.runs import Logits
+from tapjepa.core.system.processes import cores
 from tapjepa.fuse.stages import fuse_epochs, fuse_replicas
-from tapjepa.processes import cores
-from tapjepa.recipe import FIELDS, FieldName, FusionSettings
-from tapjepa.runs import Logits
 
 BLOCK_ROWS = 128
 

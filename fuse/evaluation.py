@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from tapjepa.annotation_files import read_annotations
+from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.scoring.metrics import Figures, Hits, hits_of, nine_figures
 from tapjepa.fuse.challenge_reader import read_top_labels
-from tapjepa.metric import Figures, Hits, hits_of, nine_figures
 
 
 def evaluate(path: Path, folder: Path, against: Path | None) -> tuple[Figures, Figures | None]:

@@ -5,13 +5,13 @@ from itertools import product
 
 import numpy as np
 
-from tapjepa.annotations import Actions, Mask
-from tapjepa.classes import Floats
+from tapjepa.core.data.annotations import Actions, Mask
+from tapjepa.core.data.classes import Floats
+from tapjepa.core.recipe import FIELDS, FieldName, FusionSettings
 from tapjepa.fuse.balance import UNTUNED, Balance, Balances, final_scores, given_balances
 from tapjepa.fuse.ensemble import Ensemble, Mixture, Mixtures
 from tapjepa.fuse.trials import FOLDS, Trial
 from tapjepa.fuse.weights import fit_mixture, likelihoods
-from tapjepa.recipe import FIELDS, FieldName, FusionSettings
 
 POWERS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 MIXES = (0.0, 0.25, 0.5, 0.75)

@@ -6,15 +6,15 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from tapjepa.annotations import Actions, Ints
-from tapjepa.classes import Floats
-from tapjepa.errors import TapJepaError
+from tapjepa.core.data.annotations import Actions, Ints
+from tapjepa.core.data.classes import Floats
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.metrics import Figures, Hits, hits_of, nine_figures, top_labels
+from tapjepa.core.store.runs import Part, Run
 from tapjepa.fuse.balance import final_scores
 from tapjepa.fuse.ensemble import Ensemble, Members
 from tapjepa.fuse.fitting import Fit, fit_fusion
-from tapjepa.metric import Figures, Hits, hits_of, nine_figures, top_labels
-from tapjepa.recipe import FusionSettings
-from tapjepa.runs import Part, Run
 
 PAPER = "stages 1 and 2"
 BALANCED = "balanced"

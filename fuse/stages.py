@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tapjepa.classes import Floats
-from tapjepa.runs import Logits
+from tapjepa.core.data.classes import Floats
+from tapjepa.core.store.runs import Logits
 
 
 @functools.cache

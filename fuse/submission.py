@@ -7,17 +7,17 @@ from typing import Literal
 import numpy as np
 import orjson
 
-from tapjepa.console import say
-from tapjepa.errors import TapJepaError, first_few
-from tapjepa.files import write_bytes
+from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.recipe import FusionSettings, differences, read_settings
+from tapjepa.core.scoring.metrics import format_table
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.console import say
+from tapjepa.core.system.files import write_bytes
 from tapjepa.fuse.balance import final_scores, given_balances
 from tapjepa.fuse.challenge import Supervision, write_challenge
 from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.holdout import Holdout, members_of
-from tapjepa.metric import format_table
-from tapjepa.recipe import FusionSettings, differences, read_settings
-from tapjepa.runs import Run
-from tapjepa.work import Work
 
 
 def open_runs(work: Work, names: Sequence[str]) -> list[Run]:

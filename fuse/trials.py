@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tapjepa.annotations import Actions, Ints, Mask
-from tapjepa.classes import Classes, Floats, field_labels
+from tapjepa.core.data.annotations import Actions, Ints, Mask
+from tapjepa.core.data.classes import Classes, Floats, field_labels
+from tapjepa.core.recipe import FIELDS, FieldName
 from tapjepa.fuse.balance import Balance, evidence, hit_worth
 from tapjepa.fuse.ensemble import in_blocks
-from tapjepa.recipe import FIELDS, FieldName
 
 FOLDS = 5
 STANDARD_ERRORS = 1.5

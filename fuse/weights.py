@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tapjepa.annotations import Actions, Mask
-from tapjepa.classes import Floats, field_labels
-from tapjepa.focal import log_probability
+from tapjepa.core.data.annotations import Actions, Mask
+from tapjepa.core.data.classes import Floats, field_labels
+from tapjepa.core.recipe import FIELDS, FieldName
+from tapjepa.core.scoring.objectives import log_probability
 from tapjepa.fuse.ensemble import Ensemble, Mixture, in_blocks
 from tapjepa.fuse.stages import look_up, sigmoid_table
-from tapjepa.recipe import FIELDS, FieldName
 
 ITERATIONS = 30
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from tapjepa.processes import Rank
+from tapjepa.core.system.processes import Rank
 
 T = TypeVar("T")
 

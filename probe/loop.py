@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tapjepa.console import progress, say
-from tapjepa.focal import ALPHA, GAMMA
+from tapjepa.core.scoring.objectives import ALPHA, GAMMA
+from tapjepa.core.store.runs import probe_path
+from tapjepa.core.system.console import progress, say
+from tapjepa.core.system.processes import Rank
 from tapjepa.probe.group import from_first
 from tapjepa.probe.model import save_probe
 from tapjepa.probe.replica import Replica
 from tapjepa.probe.schedule import Schedule, rate_factor
 from tapjepa.probe.scoring import Scorer
-from tapjepa.processes import Rank
-from tapjepa.runs import probe_path
 
 SAVE_EVERY_SECONDS = 420.0
 UNDECIDED_LOSS = (1 - ALPHA) * 0.5**GAMMA * math.log(2)

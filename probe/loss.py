@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from tapjepa.focal import ALPHA, GAMMA
+from tapjepa.core.scoring.objectives import ALPHA, GAMMA
 
 
 def focal_loss(logits: Tensor, columns: Tensor) -> Tensor:

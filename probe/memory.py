@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from tapjepa.console import format_bytes
-from tapjepa.errors import TapJepaError
-from tapjepa.layout import Layout
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.system.console import format_bytes
+from tapjepa.core.system.processes import memory_bytes
 from tapjepa.probe.model import Probe
-from tapjepa.processes import memory_bytes
 
 STATE_BYTES = 16
 """For each parameter: itself, its gradient and Adam's two moments."""

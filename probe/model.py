@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tapjepa.classes import Classes
-from tapjepa.errors import StoreError, TapJepaError
-from tapjepa.files import write_bytes
-from tapjepa.focal import logit_of
-from tapjepa.recipe import FIELDS, ProbeSettings
-from tapjepa.transformer import Block, Mlp
+from tapjepa.core.data.classes import Classes
+from tapjepa.core.errors import StoreError, TapJepaError
+from tapjepa.core.nn.block import Block, Mlp
+from tapjepa.core.recipe import FIELDS, ProbeSettings
+from tapjepa.core.scoring.objectives import logit_of
+from tapjepa.core.system.files import write_bytes
 
 EPSILON = 1e-5
 MLP_RATIO = 4

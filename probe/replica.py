@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapjepa.classes import Classes
-from tapjepa.errors import StoreError
-from tapjepa.files import replacing
+from tapjepa.core.data.classes import Classes
+from tapjepa.core.errors import StoreError
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.system.files import replacing
 from tapjepa.probe.model import blank_probe
-from tapjepa.recipe import Recipe
 
 
 class Replica:

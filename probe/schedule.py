@@ -8,14 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from tapjepa.annotations import Actions, Ints, Split
-from tapjepa.classes import Classes, field_labels
-from tapjepa.errors import TapJepaError
-from tapjepa.recipe import FIELDS, Recipe, TrainSettings
-from tapjepa.runs import Run
-from tapjepa.tokens import TokenStore
-from tapjepa.windows import View
-from tapjepa.work import Work
+from tapjepa.core.data.annotations import Actions, Ints, Split
+from tapjepa.core.data.classes import Classes, field_labels
+from tapjepa.core.data.windows import View
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import FIELDS, Recipe, TrainSettings
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work
 
 
 def holdout_rows(validation: Actions, share: float) -> Ints:

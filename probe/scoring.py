@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from tapjepa.classes import field_labels
-from tapjepa.console import progress, say
-from tapjepa.errors import StoreError
-from tapjepa.metric import hits_of, mt5r, top_labels
+from tapjepa.core.data.classes import field_labels
+from tapjepa.core.data.windows import EVALUATION, View
+from tapjepa.core.errors import StoreError
+from tapjepa.core.recipe import FIELDS, FieldName
+from tapjepa.core.scoring.metrics import hits_of, mt5r, top_labels
+from tapjepa.core.store.runs import Logits, Part, Run, probe_path
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.system.console import progress, say
+from tapjepa.core.system.processes import Rank
 from tapjepa.probe.model import Probe, blank_probe, load_probe
 from tapjepa.probe.step import Engine
 from tapjepa.probe.stream import TokenStream
-from tapjepa.processes import Rank
-from tapjepa.recipe import FIELDS, FieldName
-from tapjepa.runs import Logits, Part, Run, probe_path
-from tapjepa.tokens import TokenStore
-from tapjepa.windows import EVALUATION, View
 
 
 def scored_views(run: Run, store: TokenStore) -> dict[Part, dict[int, View]]:

@@ -9,19 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tapjepa.annotations import Ints
-from tapjepa.classes import Classes
-from tapjepa.codec import decode, pool
-from tapjepa.devices import fastest_attention, has_bf16, maybe_compile
-from tapjepa.errors import TapJepaError
-from tapjepa.layout import Layout
+from tapjepa.core.data.annotations import Ints
+from tapjepa.core.data.classes import Classes
+from tapjepa.core.data.windows import View, clip_rng
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.nn.codec import decode, pool
+from tapjepa.core.nn.devices import fastest_attention, has_bf16, maybe_compile
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.system.processes import Rank
 from tapjepa.probe.loss import focal_loss
 from tapjepa.probe.memory import CPU_TOKENS, device_bytes, fit_micro_batch
 from tapjepa.probe.model import Probe, blank_probe
 from tapjepa.probe.replica import Replica
-from tapjepa.processes import Rank
-from tapjepa.recipe import Recipe
-from tapjepa.windows import View, clip_rng
 
 NARROWEST_MIXED_ON_CPU = 128
 """Below this width bf16 saves a CPU under a fifth of its time, so fp32 is kept."""

@@ -8,9 +8,9 @@ from itertools import chain, cycle
 import torch
 from torch import Tensor
 
-from tapjepa.layout import Bytes
-from tapjepa.tokens import TokenStore
-from tapjepa.windows import View
+from tapjepa.core.data.windows import View
+from tapjepa.core.store.layout import Bytes
+from tapjepa.core.store.tokens import TokenStore
 
 
 class TokenStream:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tapjepa.classes import Classes
-from tapjepa.codec import encode
-from tapjepa.layout import Layout
+from tapjepa.core.data.classes import Classes
+from tapjepa.core.data.windows import View
+from tapjepa.core.nn.codec import encode
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.layout import Layout
 from tapjepa.probe.replica import Replica
 from tapjepa.probe.step import Engine
-from tapjepa.recipe import Recipe
-from tapjepa.windows import View
 
 
 def seconds_of(action: Callable[[], object], device: torch.device, repeats: int = 2) -> float:

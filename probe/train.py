@@ -6,21 +6,21 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from tapjepa.console import say
-from tapjepa.devices import choose_device
-from tapjepa.errors import StoreError, TapJepaError, first_few
-from tapjepa.files import locked, remove_abandoned
+from tapjepa.core.errors import StoreError, TapJepaError, first_few
+from tapjepa.core.nn.devices import choose_device
+from tapjepa.core.recipe import Recipe, differences
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.tokens import TokenStore, pending_views
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.console import say
+from tapjepa.core.system.files import locked, remove_abandoned
+from tapjepa.core.system.processes import CACHE_GB, Rank
 from tapjepa.probe.group import from_first, process_group
 from tapjepa.probe.loop import Loop
 from tapjepa.probe.schedule import Schedule, describe_run
 from tapjepa.probe.scoring import Scorer, scored_views
 from tapjepa.probe.step import Engine
 from tapjepa.probe.stream import TokenStream
-from tapjepa.processes import CACHE_GB, Rank
-from tapjepa.recipe import Recipe, differences
-from tapjepa.runs import Run
-from tapjepa.tokens import TokenStore, pending_views
-from tapjepa.work import Work
 
 
 @dataclass(frozen=True)

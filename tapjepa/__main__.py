@@ -1,4 +1,4 @@
-from tapjepa.cli import main
+from tapjepa.commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tapjepa import TapJepaError
-from tapjepa.annotation_files import read_annotations
-from tapjepa.tables import timestamp_ns
-from tapjepa.windows import EVALUATION, LONGEST_GAP_NS, gap_ns, has_legal_frame
+from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.data.tables import timestamp_ns
+from tapjepa.core.data.windows import EVALUATION, LONGEST_GAP_NS, gap_ns, has_legal_frame
 
 
 def as_json(folder):

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapjepa.attention import attend
+from tapjepa.core.nn.attention import attend
 
 
 @given(st.integers(0, 999), st.integers(1, 3), st.integers(8, 600), st.integers(8, 90))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tapjepa.extract.augment import Augmentation, evaluation_pixels
+from tapjepa.extract.video.augment import Augmentation, evaluation_pixels
 
 NOISE = np.random.default_rng(0).integers(0, 256, (270, 480, 3), np.uint8)
 

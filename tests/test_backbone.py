@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.extract import catalogue
-from tapjepa.extract.architecture import Architecture
-from tapjepa.extract.backbone import Backbone
-from tapjepa.extract.checkpoints import Checkpoint, open_checkpoint
-from tapjepa.extract.networks import empty_networks
+from tapjepa.extract.backbone import catalogue
+from tapjepa.extract.backbone.architecture import Architecture
+from tapjepa.extract.backbone.checkpoints import Checkpoint, open_checkpoint
+from tapjepa.extract.backbone.model import Backbone
+from tapjepa.extract.backbone.networks import empty_networks
 from tests.toys import make_checkpoint
 
 TAGS = {"pretraining": (0, "both"), "jfaa": (1, "encoder"), "meta_eval": (1, "none")}

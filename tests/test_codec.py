@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapjepa.codec import decode, encode, pool
-from tapjepa.layout import Layout, pooling_plan
+from tapjepa.core.nn.codec import decode, encode, pool
+from tapjepa.core.store.layout import Layout, pooling_plan
 
 POOLINGS = st.sampled_from(["space", "time", "even"])
 

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import tapjepa
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work
 from tapjepa.probe.replica import Replica
 from tapjepa.probe.step import Engine
-from tapjepa.runs import Run
-from tapjepa.tokens import TokenStore
-from tapjepa.work import Work
 from tests.toys import cli
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

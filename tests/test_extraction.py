@@ -11,13 +11,13 @@ import torch
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.annotation_files import read_annotations
-from tapjepa.extract.augment import evaluation_pixels
+from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.tokens import pending_views
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.processes import Rank
 from tapjepa.extract.shares import share
-from tapjepa.processes import Rank
-from tapjepa.recipe import Recipe
-from tapjepa.tokens import pending_views
-from tapjepa.work import Work
+from tapjepa.extract.video.augment import evaluation_pixels
 from tests import videos
 from tests.toys import cli, make_checkpoint, spawn
 

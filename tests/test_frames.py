@@ -8,13 +8,13 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tapjepa.annotations import VideoInfo
-from tapjepa.errors import VideoError
-from tapjepa.extract import clips, decord_reader
-from tapjepa.extract.decord_reader import DecordReader
-from tapjepa.extract.sources import Source
-from tapjepa.recipe import Recipe
-from tapjepa.windows import EVALUATION, View
+from tapjepa.core.data.annotations import VideoInfo
+from tapjepa.core.data.windows import EVALUATION, View
+from tapjepa.core.errors import VideoError
+from tapjepa.core.recipe import Recipe
+from tapjepa.extract.video import clips, decord_reader
+from tapjepa.extract.video.decord_reader import DecordReader
+from tapjepa.extract.video.sources import Source
 from tests import videos
 from tests.videos import number_in, steady, write_video
 

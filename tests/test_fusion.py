@@ -3,14 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapjepa.annotations import Actions
-from tapjepa.classes import Classes, field_labels
-from tapjepa.focal import logit_of
+from tapjepa.core.data.annotations import Actions
+from tapjepa.core.data.classes import Classes, field_labels
+from tapjepa.core.recipe import FIELDS, FusionSettings
+from tapjepa.core.scoring.metrics import hits_of, mt5r, top_labels
+from tapjepa.core.scoring.objectives import logit_of
 from tapjepa.fuse.balance import UNTUNED, final_scores
 from tapjepa.fuse.ensemble import Ensemble, Members
 from tapjepa.fuse.fitting import fit_fusion
-from tapjepa.metric import hits_of, mt5r, top_labels
-from tapjepa.recipe import FIELDS, FusionSettings
 
 
 def members(classes, logits):

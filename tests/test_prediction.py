@@ -6,8 +6,8 @@ from PIL import Image
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.foresight import REPEAT, predictor_errors
-from tapjepa.recipe import FIELDS, Recipe
+from tapjepa.core.recipe import FIELDS, Recipe
+from tapjepa.inference.backbone_check import REPEAT, predictor_errors
 from tests.conftest import copy_of
 from tests.toys import SETTINGS, cli, make_checkpoint, sets
 

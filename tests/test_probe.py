@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from tapjepa.focal import log_probability, logit_of
-from tapjepa.layout import Layout
+from tapjepa.core.recipe import FIELDS, ProbeSettings, load_recipe
+from tapjepa.core.scoring.objectives import log_probability, logit_of
+from tapjepa.core.store.layout import Layout
 from tapjepa.probe.loss import focal_loss
 from tapjepa.probe.memory import fit_micro_batch
 from tapjepa.probe.model import Probe
 from tapjepa.probe.schedule import rate_factor
-from tapjepa.recipe import FIELDS, ProbeSettings, load_recipe
 
 METAS_NAMES = {
     "module.": "",

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import tapjepa
-from tapjepa.codec import decode, encode
-from tapjepa.extract.augment import evaluation_pixels
-from tapjepa.layout import Layout
+from tapjepa.core.nn.codec import decode, encode
+from tapjepa.core.store.layout import Layout
+from tapjepa.extract.video.augment import evaluation_pixels
 from tests.test_backbone import distance
 from tests.test_submission import assert_valid
 from tests.toys import read_zip

@@ -1,8 +1,8 @@
 import pytest
 
 from tapjepa import TapJepaError
-from tapjepa.layout import Layout
-from tapjepa.recipe import FusionSettings, Recipe, load_recipe
+from tapjepa.core.recipe import FusionSettings, Recipe, load_recipe
+from tapjepa.core.store.layout import Layout
 
 
 @pytest.mark.parametrize(("name", "megabytes"), [("paper", 32.6), ("full", 16.3), ("compact", 2.1)])

@@ -10,9 +10,9 @@ import pytest
 
 import tapjepa
 from tapjepa import TapJepaError
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work
 from tapjepa.probe import loop
-from tapjepa.tokens import TokenStore
-from tapjepa.work import Work
 from tests.conftest import copy_of
 from tests.toys import cli, command, spawn
 
@@ -25,7 +25,9 @@ def run_saving_every_step(arguments):
 def kill_at_random(arguments, progress, kills, rng):
     """Each kill comes a random moment after the job has got somewhere."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo", "zarr", "tapjepa.extract.tokenizer"])
+    context.set_forkserver_preload(
+        [__name__, "torch._dynamo", "zarr", "tapjepa.extract.backbone.tokenizer"]
+    )
     for _ in range(kills):
         before, job = progress(), context.Process(target=run_saving_every_step, args=[arguments])
         job.start()

@@ -12,11 +12,11 @@ import pytest
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.extract.clips import cut_clips
-from tapjepa.extract.sources import Source
-from tapjepa.extract.workers import Failure, Task, run_tasks
-from tapjepa.recipe import Recipe
-from tapjepa.windows import View
+from tapjepa.core.data.windows import View
+from tapjepa.core.recipe import Recipe
+from tapjepa.extract.video.clips import cut_clips
+from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.workers import Failure, Task, run_tasks
 from tests import videos
 from tests.toys import cli, spawn
 

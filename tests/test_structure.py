@@ -1,27 +1,24 @@
-import re
+import pkgutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-import pytest
-
-from tapjepa.recipe import Recipe
+from tapjepa.core.recipe import Recipe
 from tests.toys import spawn
 
 ROOT = Path(__file__).parents[1]
-STAGES = {"extract", "probe", "fuse"}
 
 
-@pytest.mark.parametrize("stage", sorted(STAGES))
-def test_stages_never_import_each_other(stage):
-    source = "".join(path.read_text() for path in (ROOT / stage).glob("*.py"))
-    assert set(re.findall(r"(?:from|import) tapjepa\.(\w+)", source)) & STAGES == {stage}
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = pkgutil.walk_packages([str(ROOT / "tapjepa")], "tapjepa.")
+    assert listed == ["tapjepa", *sorted(module.name for module in found if module.ispkg)]
 
 
 def test_help_imports_nothing_heavy():
-    program = (
-        "import sys, tapjepa.cli; print({'torch', 'numpy', 'av', 'pydantic'} & {*sys.modules})"
-    )
+    heavy = {"torch", "numpy", "av", "pydantic"}
+    program = f"import sys, tapjepa.commands.cli; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
 
 

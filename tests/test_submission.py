@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tapjepa import TapJepaError
-from tapjepa.classes import Classes
+from tapjepa.core.data.classes import Classes
+from tapjepa.core.scoring.metrics import top_columns
 from tapjepa.fuse.challenge import Supervision, untied, write_challenge
-from tapjepa.metric import top_columns
 from tests.toys import cli, read_zip, sets
 
 SCORES = arrays(
@@ -113,7 +113,9 @@ def test_saved_settings_apply_to_another_run_and_runs_fuse(trained, tmp_path):
 
 
 def test_submission_does_not_import_torch(trained, tmp_path):
-    program = "import sys; sys.modules['torch'] = None; from tapjepa.cli import main; main()"
+    program = (
+        "import sys; sys.modules['torch'] = None; from tapjepa.commands.cli import main; main()"
+    )
     arguments = ["submission", "--work", trained.work, "--out", tmp_path / "a.zip"]
     assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == 0
 

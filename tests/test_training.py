@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 import tapjepa
 from tapjepa import TapJepaError
+from tapjepa.core.store.runs import Run
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work
 from tapjepa.probe.schedule import Schedule, holdout_rows
 from tapjepa.probe.step import Engine
-from tapjepa.runs import Run
-from tapjepa.tokens import TokenStore
-from tapjepa.work import Work
 from tests.toys import cli, sets, spawn
 
 

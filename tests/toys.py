@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tapjepa.cli import app
+from tapjepa.commands.cli import app
 from tests.videos import numbered, steady, write_video
 
 VIDEOS = {

@@ -1,0 +1,1 @@
+"""The frozen V-JEPA encoder and predictor, and their checkpoints."""

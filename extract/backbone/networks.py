@@ -1,0 +1,155 @@
+"""The V-JEPA 2 and 2.1 encoder and predictor. Parameters carry Meta's names."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.nn.block import Attention, Block, Projection, Rotation
+from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES
+from tapjepa.extract.backbone.architecture import Architecture, Stack
+from tapjepa.extract.backbone.catalogue import TAPS
+from tapjepa.extract.backbone.checkpoints import Checkpoint
+from tapjepa.extract.backbone.rotary import paired_halves
+
+EPSILON = 1e-6
+PATCH = (3, SLICE_FRAMES, PATCH_PIXELS, PATCH_PIXELS)
+
+RunBlock = Callable[..., Tensor]
+"""`Block.forward`, perhaps compiled. One compiled function serves every block of a shape."""
+
+
+def _blocks(stack: Stack) -> nn.ModuleList:
+    return nn.ModuleList(
+        Block(stack.width, stack.hidden, stack.heads, EPSILON) for _ in range(stack.depth)
+    )
+
+
+def _embedding(width: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(1, 1, width))
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its kernel, computed as one matrix product."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.proj = nn.Conv3d(PATCH[0], width, PATCH[1:])
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Normalised pixels [B, T, H, W, 3] give tokens [B, N, D]."""
+        batch, frames, height, width, _ = pixels.shape
+        patches = pixels.to(self.proj.weight.dtype).reshape(
+            *(batch, frames // SLICE_FRAMES, SLICE_FRAMES),
+            *(height // PATCH_PIXELS, PATCH_PIXELS, width // PATCH_PIXELS, PATCH_PIXELS, 3),
+        )
+        rows = patches.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(4).flatten(1, 3)
+        return nn.functional.linear(rows, self.proj.weight.flatten(1), self.proj.bias).float()
+
+
+class Encoder(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        stack, self.version_2_1 = architecture.encoder, architecture.version_2_1
+        self.patch_embed = PatchEmbedding(stack.width)
+        self.blocks = _blocks(stack)
+        self.taps = TAPS[stack.depth][:-1] if architecture.joins_taps else ()
+        if self.version_2_1:
+            self.video_mod_embed = _embedding(stack.width)
+            self.norms_block = nn.ModuleList(nn.LayerNorm(stack.width, EPSILON) for _ in range(4))
+        else:
+            self.norm = nn.LayerNorm(stack.width, EPSILON)
+
+    def forward(self, pixels: Tensor, rotation: Rotation, run: RunBlock) -> list[Tensor]:
+        """What the predictor reads, each [B, N, D]. The last is the encoder's tokens."""
+        x = self.patch_embed(pixels)
+        if self.version_2_1:
+            x = x + self.video_mod_embed
+        tapped: list[Tensor] = []
+        for index, block in enumerate(self.blocks):
+            x = run(block, x, rotation)
+            if index in self.taps:
+                tapped.append(self.norms_block[len(tapped)](x))
+        return [*tapped, (self.norms_block[-1] if self.version_2_1 else self.norm)(x)]
+
+
+class Predictor(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        stack, self.version_2_1 = architecture.predictor, architecture.version_2_1
+        self.outer_width = outer = architecture.encoder.width
+        self.predictor_embed: nn.Module = Projection(outer, stack.width)
+        if architecture.joins_taps:
+            join = Projection(4 * outer, outer)
+            self.predictor_embed = nn.Sequential(join, nn.GELU(), self.predictor_embed)
+        tokens = (_embedding(stack.width) for _ in range(architecture.mask_tokens))
+        self.mask_tokens = nn.ParameterList(tokens)
+        if self.version_2_1:
+            self.video_mod_embed = _embedding(stack.width)
+        self.predictor_blocks = _blocks(stack)
+        self.predictor_norm = nn.LayerNorm(stack.width, EPSILON)
+        self.predictor_proj = Projection(stack.width, architecture.projection_width)
+
+    def forward(
+        self, context: list[Tensor], rotation: Rotation, mask_token: int, run: RunBlock
+    ) -> Tensor:
+        """The tokens [B, N, D] at the positions that `rotation` has after the context's."""
+        x = self.predictor_embed(torch.cat(context, dim=-1)).float()
+        batch, observed, _ = x.shape
+        targets = self.mask_tokens[mask_token].expand(batch, rotation.cos.shape[1] - observed, -1)
+        x = torch.cat([x, targets], dim=1)
+        if self.version_2_1:
+            x = x + self.video_mod_embed
+        *earlier, last = self.predictor_blocks
+        for block in earlier:
+            x = run(block, x, rotation)
+        x = self.predictor_norm(run(last, x, rotation, observed))
+        weight, bias = (p[-self.outer_width :] for p in self.predictor_proj.parameters())
+        return nn.functional.linear(x.to(weight.dtype), weight, bias).float()
+
+
+class Networks(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.encoder = Encoder(architecture)
+        self.predictor = Predictor(architecture)
+
+
+def empty_networks(checkpoint: Checkpoint, architecture: Architecture) -> Networks:
+    """Networks with no memory behind them, whose tensors are exactly the checkpoint's."""
+    with torch.device("meta"):
+        networks = Networks(architecture)
+    wanted, found = networks.state_dict(), checkpoint.tensors
+    faults = {
+        "lacks": [name for name in wanted if name not in found],
+        "has the unknown": [name for name in found if name not in wanted],
+        "has the misshapen": [
+            f"{name} {list(found[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in wanted.items()
+            if name in found and found[name].shape != tensor.shape
+        ],
+    }
+    if phrases := [f"{verb} {first_few(names, most=3)}" for verb, names in faults.items() if names]:
+        raise TapJepaError(f"{checkpoint.path} {'; it '.join(phrases)}.")
+    return networks
+
+
+def load_networks(
+    checkpoint: Checkpoint, architecture: Architecture, dtype: torch.dtype, device: torch.device
+) -> Networks:
+    """The weights of products are held in `dtype`; norms and embeddings stay in fp32."""
+    networks = empty_networks(checkpoint, architecture)
+    state = {}
+    for name, tensor in checkpoint.tensors.items():
+        owner = networks.get_submodule(name.rpartition(".")[0])
+        multiplies = isinstance(owner, nn.Linear | nn.Conv3d)
+        state[name] = tensor.to(device, dtype if multiplies else torch.float32, copy=True)
+    networks.load_state_dict(state, assign=True)
+    networks.requires_grad_(False)
+    for module in networks.modules():
+        if isinstance(module, Attention):
+            for parameter in module.qkv.parameters():
+                q_and_k = parameter.unflatten(0, (3, module.heads, -1))[:2]
+                q_and_k.copy_(q_and_k[:, :, paired_halves(q_and_k.shape[2])])
+    return networks

@@ -1,0 +1,90 @@
+"""When each frame of a source is shown, and so which frame an instant takes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from PIL import Image
+
+from tapjepa.core.data.annotations import Ints, Mask
+from tapjepa.core.data.windows import SECOND_NS
+from tapjepa.core.errors import VideoError
+
+MAX_FRAME_PIXELS = 8192 * 4320
+OLDEST_STAND_IN_SECONDS = 12
+"""Longer than the usual distances between keyframes, which is what one bad packet can cost."""
+
+Beat = Callable[[], None]
+"""Called often during long work, to show that the decoder has not hung."""
+
+
+class DamageFound(Exception):
+    """A reader has marked more frames as unusable. Frames not yet read must be picked again."""
+
+
+class Pick(NamedTuple):
+    frames: list[int]
+    stand_ins: int
+
+
+@dataclass
+class Timeline:
+    """Frame i is shown from `ticks[i] * tick_seconds`; the last one, until `end_tick`."""
+
+    ticks: Ints
+    tick_seconds: Fraction
+    end_tick: int
+    usable: Mask
+    faults: int = 0
+
+    def seconds(self, frame: int) -> float:
+        return float(int(self.ticks[frame]) * self.tick_seconds)
+
+    @property
+    def end_seconds(self) -> float:
+        return float(self.end_tick * self.tick_seconds)
+
+    def pick(self, instants_ns: Sequence[int]) -> Pick:
+        """For each instant the last frame shown at or before it, or an earlier usable one."""
+        tick, last = self.tick_seconds, Fraction(instants_ns[-1], SECOND_NS)
+        if last > self.end_tick * tick:
+            raise VideoError(f"ends at {self.end_seconds:.3f} s, before {float(last):.3f} s")
+        if last < int(self.ticks[0]) * tick:
+            raise VideoError(f"shows nothing until {self.seconds(0):.3f} s")
+        floors = [ns * tick.denominator // (tick.numerator * SECOND_NS) for ns in instants_ns]
+        frames = np.maximum(np.searchsorted(self.ticks, floors, side="right") - 1, 0)
+        due, lost = frames, ~self.usable[frames]
+        if lost.any():
+            usable = np.flatnonzero(self.usable[: frames[-1] + 1])
+            if not len(usable):
+                raise VideoError(f"has no decodable frame up to {float(last):.3f} s")
+            # Where the video begins with damage, its first usable frame acts as its first frame.
+            frames = usable[np.maximum(np.searchsorted(usable, frames, side="right") - 1, 0)]
+            if int((self.ticks[due] - self.ticks[frames]).max()) * tick > OLDEST_STAND_IN_SECONDS:
+                raise VideoError(f"is undecodable for a long stretch before {float(last):.3f} s")
+        return Pick(frames.tolist(), int(lost.sum()))
+
+    def mark_damaged(self, frames: Mask | int) -> DamageFound:
+        self.usable[frames] = False
+        self.faults += 1
+        require_few_faults(self.faults, len(self.ticks))
+        return DamageFound()
+
+
+class FrameReader(Protocol):
+    timeline: Timeline
+
+    def read(self, frames: Sequence[int]) -> Iterator[Image.Image]:
+        """These frames, given in rising order, upright and in RGB. May raise `DamageFound`."""
+
+
+def require_few_faults(faults: int, frames: int) -> None:
+    if faults > max(10, frames // 1000):
+        raise VideoError(f"has {faults:,} undecodable packets or more. Is it only partly fetched?")
+
+
+def require_frame_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_FRAME_PIXELS:
+        raise VideoError(f"has frames of {width}x{height}; the limit is 8192x4320")

@@ -1,0 +1,1 @@
+"""What the three stages share. It imports none of them."""

@@ -1,0 +1,1 @@
+"""Annotations, labels, and the instants that a clip shows."""

@@ -1,0 +1,1 @@
+"""The torch code that the backbone and the probes share."""

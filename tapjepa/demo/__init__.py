@@ -1,0 +1,1 @@
+"""A rendered kitchen, and the whole pipeline run on it."""
