@@ -15,8 +15,8 @@ from benchmarks.footage import action_starts, looped_video
 from benchmarks.harness import Row, Setup
 from tapjepa.core.data.windows import SECOND_NS, View, clip_rng, gap_ns, instants_ns
 from tapjepa.core.recipe import Recipe
+from tapjepa.extract.orders import Clip, cut_clips
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN, Augmentation
-from tapjepa.extract.video.clips import Clip, cut_clips
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.workers import Task, run_tasks
 

@@ -16,12 +16,13 @@ from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work, clip_settings
 from tapjepa.core.system.console import progress, say
-from tapjepa.core.system.files import locked, remove_abandoned
+from tapjepa.core.system.files import remove_abandoned
+from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, Rank, cores, memory_bytes
+from tapjepa.extract.orders import Clip, cut_clips
 from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.shares import passes, share
 from tapjepa.extract.survey import Survey, report, require_no_failures, survey
-from tapjepa.extract.video.clips import Clip, cut_clips
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 WORKER_BYTES = 2_000_000_000

@@ -13,7 +13,8 @@ from tapjepa.core.store.runs import Run
 from tapjepa.core.store.tokens import TokenStore, pending_views
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import say
-from tapjepa.core.system.files import locked, remove_abandoned
+from tapjepa.core.system.files import remove_abandoned
+from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import CACHE_GB, Rank
 from tapjepa.probe.group import from_first, process_group
 from tapjepa.probe.loop import Loop

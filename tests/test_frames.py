@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 
 from tapjepa.core.data.annotations import VideoInfo
-from tapjepa.core.data.windows import EVALUATION, View
 from tapjepa.core.errors import VideoError
-from tapjepa.core.recipe import Recipe
 from tapjepa.extract.video import clips, decord_reader
 from tapjepa.extract.video.decord_reader import DecordReader
 from tapjepa.extract.video.sources import Source
@@ -19,18 +17,20 @@ from tests import videos
 from tests.videos import number_in, steady, write_video
 
 RATES = [Fraction(30000, 1001), Fraction(48000, 1001), 50, Fraction(60000, 1001), 90]
-RECIPE = Recipe().with_sets(["clip.frames=8", "clip.resolution=112"])
 # 2.001 and 3.002 put the last instant exactly on a frame at the NTSC rates; 2.14 does at 50 fps.
 STARTS = ["1", "1.3", "2.001", "2.14", "3.002", "3.1", "5.7", "5.9"]
 
 
-def cut(source, starts=STARTS, use_decord=True, draw=EVALUATION):
-    views = [
-        View("test", row, draw, f"a{row}", "v", int(Fraction(start) * 10**9))
-        for row, start in enumerate(starts)
-    ]
-    found = clips.cut_clips(source, views, RECIPE, use_decord, lambda: None)
-    return sorted(found, key=lambda clip: clip.view.row)
+def cut(source, starts=STARTS, use_decord=True, augmented=False):
+    """Eight frames at 8 fps that end 1 s before each start."""
+    orders = []
+    for row, start in enumerate(starts):
+        last_ns = int((Fraction(start) - 1) * 10**9)
+        instants = [last_ns - k * 125_000_000 for k in range(7, -1, -1)]
+        seed = np.random.SeedSequence(row) if augmented else None
+        orders.append(clips.Order(row, instants, 112, seed))
+    found = clips.cut_clips(source, orders, use_decord, lambda: None)
+    return sorted(found, key=lambda clip: clip.key)
 
 
 def due(times, start):
@@ -109,9 +109,9 @@ def test_pyav_serves_when_decord_is_absent(tmp_path, monkeypatch):
 
 def test_clips_that_overflow_memory_take_more_passes_and_stay_the_same(tmp_path, monkeypatch):
     source = Source("v", write_video(tmp_path / "v.mp4", steady(50, 6)), "video")
-    together = cut(source, STARTS[2:], draw=3)
+    together = cut(source, STARTS[2:], augmented=True)
     monkeypatch.setattr(clips, "OPEN_CLIP_BYTES", 1)
-    for ours, theirs in zip(cut(source, STARTS[2:], draw=3), together, strict=True):
+    for ours, theirs in zip(cut(source, STARTS[2:], augmented=True), together, strict=True):
         assert np.array_equal(ours.pixels, theirs.pixels)
 
 

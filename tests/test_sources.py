@@ -2,21 +2,12 @@
 
 import os
 import shutil
-import signal
-import time
-from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.core.data.windows import View
-from tapjepa.core.recipe import Recipe
-from tapjepa.extract.video.clips import cut_clips
-from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.workers import Failure, Task, run_tasks
 from tests import videos
 from tests.toys import cli, spawn
 
@@ -106,49 +97,6 @@ def test_undecodable_packets_are_recorded_and_summarised(extracted, fresh, capsy
         cli("verify", "--work", fresh.work, "--redo-stand-ins")
     cli(*fresh.extract())
     assert fresh.chunks() == extracted.chunks()
-
-
-def hang(beat):
-    yield "started"
-    time.sleep(600)
-
-
-def crash(beat):
-    yield os.kill(os.getpid(), signal.SIGKILL)
-
-
-def succeed(beat):
-    yield "finished"
-
-
-def test_hung_and_crashed_decoders_cost_only_their_videos():
-    tasks = [Task("a", hang), Task("b", crash), Task("c", succeed)]
-    assert list(run_tasks(tasks, workers=1, timeout_seconds=10)) == [
-        "started",
-        Failure("a", "hung its decoder for 10 s, which was stopped"),
-        Failure("b", "crashed its decoder"),
-        "finished",
-    ]
-
-
-def test_decoder_memory_is_flat_over_500_clips_with_a_slow_consumer(tmp_path):
-    def large(number):
-        return videos.numbered(number).repeat(5, 0).repeat(5, 1)
-
-    path = videos.write_video(tmp_path / "long.mp4", videos.steady(25, 130), picture=large)
-    views = [View("train", n, 0, f"a{n}", "long", (8 + n) * 250_000_000) for n in range(500)]
-    recipe = Recipe().with_sets(["clip.frames=4", "clip.resolution=128"])
-    task = Task("long", partial(cut_clips, Source("long", path, "video"), views, recipe, True))
-    earlier, sizes = set(psutil.Process().children()), []
-    for count, _ in enumerate(run_tasks([task], workers=1)):
-        if count % 50 == 20:
-            time.sleep(0.2)
-            (worker,) = set(psutil.Process().children()) - earlier
-            sizes.append(worker.memory_info().rss)
-    assert count == 499
-    # All the video's frames would take 1.5 GB.
-    assert max(sizes) < 0.7e9
-    assert max(sizes[5:]) < max(sizes[:5]) + 0.05e9
 
 
 def test_an_unfinished_torrent_is_a_bad_video_and_not_a_frozen_one(fresh, capsys):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.console import say
-from tapjepa.core.system.files import locked
+from tapjepa.core.system.locks import locked
 
 META_URL = "https://dl.fbaipublicfiles.com/vjepa2"
 RELEASED_WIDTHS = {

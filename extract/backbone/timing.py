@@ -8,7 +8,7 @@ from tapjepa.core.data.windows import View
 from tapjepa.core.store.layout import PATCH_PIXELS, Layout
 from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.backbone.tokenizer import batch_clips, tokenize
-from tapjepa.extract.video.clips import Clip
+from tapjepa.extract.orders import Clip
 
 
 def clips_per_second(backbone: Backbone, layout: Layout, batches: int) -> float:

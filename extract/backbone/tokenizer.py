@@ -11,7 +11,7 @@ from torch import Tensor
 from tapjepa.core.nn.codec import encode, pool
 from tapjepa.core.store.layout import Bytes, Layout
 from tapjepa.extract.backbone.model import Backbone
-from tapjepa.extract.video.clips import Clip
+from tapjepa.extract.orders import Clip
 
 BATCH_TOKENS = {"cuda": 32768, "cpu": 1280}
 MAX_BATCH_CLIPS = 16

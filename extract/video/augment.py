@@ -38,12 +38,13 @@ class Augmentation:
     The crop comes first, so that RandAugment works on a small image.
     """
 
-    def __init__(self, rng: np.random.Generator, resolution: int) -> None:
+    def __init__(self, rng: np.random.Generator, resolution: int, may_flip: bool = True) -> None:
         self.resolution = resolution
         self._crop_seed = rng.integers(2**63)
         self._boxes: dict[tuple[int, int], Box] = {}
         self.operations = rand_augment(rng)
-        self.flip = rng.random() < 0.5
+        # The number is drawn either way, so that the other parameters do not depend on the setting.
+        self.flip = rng.random() < 0.5 and may_flip
         self.erased: tuple[Image.Image, Box] | None = None
         if rng.random() < 0.25:
             box = _random_box(rng, (resolution, resolution), (0.02, 1 / 3), 10 / 3)

@@ -1,58 +1,61 @@
-"""Cutting all of a video's clips, for every action and draw, in one forward pass."""
+"""Cutting all the clips that are wanted from a video, in one forward pass."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from tapjepa.core.data.windows import EVALUATION, SECOND_NS, View, clip_rng, gap_ns, instants_ns
 from tapjepa.core.errors import VideoError, first_few
-from tapjepa.core.recipe import Recipe
 from tapjepa.extract.video.augment import Augmentation, Pixels, evaluation_pixels
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.timeline import Beat, DamageFound, FrameReader, Pick
 
 OPEN_CLIP_BYTES = 900_000_000
 
+Key = TypeVar("Key")
 
-@dataclass(frozen=True)
-class Clip:
-    view: View
+
+class Order(NamedTuple, Generic[Key]):
+    """A clip to cut. The key comes back with it, and names it in messages."""
+
+    key: Key
+    instants_ns: Sequence[int]
+    resolution: int
+    augmentation_seed: np.random.SeedSequence | None = None
+    """None asks for the evaluation crop."""
+    may_flip: bool = True
+
+
+class Clip(NamedTuple, Generic[Key]):
+    """The pixels [frames, resolution, resolution, 3] of an order, and when each was shown."""
+
+    key: Key
     pixels: Pixels
-    gap_seconds: float
     frame_times: list[float]
     stand_in_frames: int
 
 
-class _Wanted(NamedTuple):
-    view: View
-    gap_ns: int
-    pick: Pick
-
-
 def cut_clips(
-    source: Source, views: Sequence[View], recipe: Recipe, use_decord: bool, beat: Beat
-) -> Iterator[Clip]:
-    """A decoding task. A view that cannot be had fails the video, after the others are cut."""
+    source: Source, orders: Sequence[Order[Key]], use_decord: bool, beat: Beat
+) -> Iterator[Clip[Key]]:
+    """A decoding task. An order that cannot be met fails the video, after the others are cut."""
     reader = source.open(beat, use_decord)
-    gaps = {view: gap_ns(recipe.cache.seed, view.narration_id, view.draw) for view in views}
+    waiting = dict(enumerate(orders))
     faults = []
-    while gaps:
-        wanted = []
-        for view, gap in list(gaps.items()):
+    while waiting:
+        picks = {}
+        for number, order in list(waiting.items()):
             try:
-                pick = reader.timeline.pick(instants_ns(view.start_ns - gap, recipe.clip.frames))
-                wanted.append(_Wanted(view, gap, pick))
+                picks[number] = reader.timeline.pick(order.instants_ns)
             except VideoError as error:
-                faults.append(f"{error}, the last instant of {view}")
-                del gaps[view]
+                faults.append(f"{error}, the last instant of {order.key}")
+                del waiting[number]
         try:
-            for clip in _one_pass(reader, _within_memory(wanted, recipe), recipe):
-                del gaps[clip.view]
+            for number, clip in _one_pass(reader, orders, _within_memory(orders, picks)):
+                del waiting[number]
                 yield clip
         except DamageFound:
             continue
@@ -60,44 +63,46 @@ def cut_clips(
         raise VideoError(first_few(faults, "; ", most=2))
 
 
-def _within_memory(wanted: list[_Wanted], recipe: Recipe) -> list[_Wanted]:
+def _within_memory(orders: Sequence[Order[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
     """Where too many clips overlap to be held at once, the excess waits for another pass."""
-    most = max(1, OPEN_CLIP_BYTES // (recipe.clip.frames * recipe.clip.resolution**2 * 3))
-    chosen: list[_Wanted] = []
+    clip_bytes = max(len(order.instants_ns) * order.resolution**2 * 3 for order in orders)
+    most = max(1, OPEN_CLIP_BYTES // clip_bytes)
+    chosen = {}
     last_frames: list[int] = []
-    for clip in sorted(wanted, key=lambda clip: clip.pick.frames[0]):
-        last_frames = [last for last in last_frames if last >= clip.pick.frames[0]]
+    for number, pick in sorted(picks.items(), key=lambda item: item[1].frames[0]):
+        last_frames = [last for last in last_frames if last >= pick.frames[0]]
         if len(last_frames) < most:
-            chosen.append(clip)
-            last_frames.append(clip.pick.frames[-1])
+            chosen[number] = pick
+            last_frames.append(pick.frames[-1])
     return chosen
 
 
-def _one_pass(reader: FrameReader, wanted: list[_Wanted], recipe: Recipe) -> Iterator[Clip]:
+def _one_pass(
+    reader: FrameReader, orders: Sequence[Order[Key]], picks: dict[int, Pick]
+) -> Iterator[tuple[int, Clip[Key]]]:
     """Each frame is cropped at once into the clips that use it, so no full frame is kept."""
-    frames, resolution = recipe.clip.frames, recipe.clip.resolution
-    users: dict[int, list[_Wanted]] = defaultdict(list)
-    for clip in wanted:
-        for frame in set(clip.pick.frames):
-            users[frame].append(clip)
-    order = sorted(users)
-    unfinished: dict[View, tuple[Pixels, Callable[[Image.Image], Pixels]]] = {}
-    for frame, image in zip(order, reader.read(order), strict=True):
-        for view, gap, pick in users.pop(frame):
-            if view not in unfinished:
-                empty = np.empty((frames, resolution, resolution, 3), np.uint8)
-                unfinished[view] = empty, _transform(view, recipe)
-            pixels, transform = unfinished[view]
+    users = defaultdict(list)
+    for number, pick in picks.items():
+        for frame in set(pick.frames):
+            users[frame].append(number)
+    frames = sorted(users)
+    unfinished: dict[int, tuple[Pixels, Callable[[Image.Image], Pixels]]] = {}
+    for frame, image in zip(frames, reader.read(frames), strict=True):
+        for number in users.pop(frame):
+            order, pick = orders[number], picks[number]
+            if number not in unfinished:
+                shape = (len(pick.frames), order.resolution, order.resolution, 3)
+                unfinished[number] = np.empty(shape, np.uint8), _transform(order)
+            pixels, transform = unfinished[number]
             pixels[np.equal(pick.frames, frame)] = transform(image)
             if frame == pick.frames[-1]:
-                del unfinished[view]
+                del unfinished[number]
                 times = [reader.timeline.seconds(shown) for shown in pick.frames]
-                yield Clip(view, pixels, gap / SECOND_NS, times, pick.stand_ins)
+                yield number, Clip(order.key, pixels, times, pick.stand_ins)
 
 
-def _transform(view: View, recipe: Recipe) -> Callable[[Image.Image], Pixels]:
-    if view.draw == EVALUATION:
-        return partial(evaluation_pixels, resolution=recipe.clip.resolution)
-    # A child stream, so that the pixels' parameters are independent of the gap.
-    (rng,) = clip_rng(recipe.cache.seed, view.narration_id, view.draw).spawn(1)
-    return Augmentation(rng, recipe.clip.resolution)
+def _transform(order: Order[Key]) -> Callable[[Image.Image], Pixels]:
+    if order.augmentation_seed is None:
+        return partial(evaluation_pixels, resolution=order.resolution)
+    rng = np.random.default_rng(order.augmentation_seed)
+    return Augmentation(rng, order.resolution, order.may_flip)

@@ -17,7 +17,8 @@ from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.tokens import TokenStore, pending_views
 from tapjepa.core.store.work import Work, clip_settings
 from tapjepa.core.system.console import progress, say
-from tapjepa.core.system.files import locked, remove_abandoned
+from tapjepa.core.system.files import remove_abandoned
+from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import cores
 from tapjepa.extract.plan import Plan
 

@@ -15,7 +15,7 @@ from tapjepa.core.recipe import Recipe, Rescale
 from tapjepa.core.store.layout import SLICE_FRAMES
 from tapjepa.core.system.console import progress
 from tapjepa.extract.backbone.model import Backbone, target_slice
-from tapjepa.extract.video.footage import clips_before, duration_seconds, source_at, start_ns
+from tapjepa.extract.footage import clips_before, duration_seconds, source_at, start_ns
 
 GAP_SECONDS = EVALUATION_GAP_NS / SECOND_NS
 REPEAT = "repeat the last slice"

@@ -19,8 +19,8 @@ from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import progress, say
 from tapjepa.extract.backbone.model import WEIGHTS_KEY, Backbone
 from tapjepa.extract.backbone.tokenizer import Record, tokenize
+from tapjepa.extract.footage import clips_before, duration_seconds, source_at, start_ns
 from tapjepa.extract.video.augment import Pixels
-from tapjepa.extract.video.footage import clips_before, duration_seconds, source_at, start_ns
 from tapjepa.extract.video.sources import Source
 from tapjepa.fuse.balance import UNTUNED, final_scores, given_balances
 from tapjepa.fuse.ensemble import Ensemble, Members

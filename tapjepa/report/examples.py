@@ -12,7 +12,7 @@ from tapjepa.core.data.classes import class_name, pair_codes
 from tapjepa.core.data.windows import EVALUATION_GAP_NS, SECOND_NS, instants_ns
 from tapjepa.core.errors import VideoError
 from tapjepa.core.scoring.metrics import top_labels
-from tapjepa.extract.video.footage import jpeg_stills
+from tapjepa.extract.footage import jpeg_stills
 from tapjepa.extract.video.sources import Source, find_sources
 from tapjepa.fuse.holdout import Holdout
 

@@ -20,7 +20,8 @@ from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.recipe import differences
 from tapjepa.core.store.layout import Bytes, Layout
 from tapjepa.core.store.work import FORMAT, Work, refuse_changes, require_format
-from tapjepa.core.system.files import locked, read_json, replacing, write_bytes
+from tapjepa.core.system.files import read_json, replacing, write_bytes
+from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import cores
 
 STORE_NAME = "tokens.zarr"

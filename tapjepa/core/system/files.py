@@ -1,4 +1,4 @@
-"""Writes that survive a crash, and locks between jobs."""
+"""Writes that survive a crash."""
 
 import os
 import time
@@ -8,11 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import filelock
 import orjson
 
 from tapjepa.core.errors import StoreError
-from tapjepa.core.system.console import say
 
 ABANDONED_AFTER_SECONDS = 3600
 
@@ -59,19 +57,3 @@ def remove_abandoned(folder: Path, older_than_seconds: float = ABANDONED_AFTER_S
         with suppress(FileNotFoundError):
             if time.time() - partial.stat().st_mtime >= older_than_seconds:
                 partial.unlink()
-
-
-@contextmanager
-def locked(path: Path, rival: str | None = None) -> Iterator[None]:
-    """Hold a lock that dies with this process. `rival` describes the job that we may wait for."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(blocking=rival is None)
-    except filelock.Timeout:
-        say(f"Waiting for another job that is {rival}.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from tapjepa.core.data.windows import EVALUATION, EVALUATION_GAP_NS, SECOND_NS, View
 from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.recipe import Recipe
-from tapjepa.extract.video.clips import Clip, cut_clips
+from tapjepa.extract.orders import Clip, cut_clips
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.timeline import Beat, DamageFound
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
