@@ -3,47 +3,59 @@
 import ctypes
 import os
 import platform
+import re
 from typing import NamedTuple, Self
 
 import psutil
 
 from tapjepa.core.errors import TapJepaError
+from tapjepa.core.system.cgroups import core_limit, memory_limit_bytes
 
 DECODE_TIMEOUT_SECONDS = 120.0
 CACHE_GB = 4.0
+MAX_SHARDS = 10_000
 
 
 class Rank(NamedTuple):
+    """One of `total` processes or shards, counted from 0."""
+
     number: int = 0
     total: int = 1
 
     @classmethod
     def in_job(cls) -> Self:
+        """This process among all of the job's."""
         return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
     @classmethod
     def on_machine(cls) -> Self:
+        """This process among the job's processes on this machine."""
         env = os.environ
         return cls(int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        number, _, total = text.partition("/")
-        if not (number.isdecimal() and total.isdecimal() and int(number) < int(total)):
-            raise TapJepaError(f"--shard takes I/N with I from 0 to N-1, not {text!r}.")
-        return cls(int(number), int(total))
+        """The shard that a text such as `2/8` names."""
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+        if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
+            raise TapJepaError(
+                f"--shard takes I/N with I from 0 to N-1 and N at most {MAX_SHARDS:,}, "
+                f"not {text!r}."
+            )
+        return cls(int(match[1]), int(match[2]))
 
 
 def cores() -> int:
-    """This process's share of the cores that the job may use."""
+    """This process's share of the cores that the job may use, by its affinity and its cgroups."""
     process = psutil.Process()
     usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-    return max(1, (usable or 1) // Rank.on_machine().total)
+    return max(1, int(min(usable or 1, core_limit())) // Rank.on_machine().total)
 
 
 def memory_bytes() -> int:
-    """This process's share of the machine's memory."""
-    return psutil.virtual_memory().total // Rank.on_machine().total
+    """This process's share of the memory that the job may use: the machine's, or its cgroups'."""
+    usable = min(psutil.virtual_memory().total, memory_limit_bytes())
+    return int(usable) // Rank.on_machine().total
 
 
 def reuse_freed_memory() -> None:
