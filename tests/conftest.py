@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.gpus import gpu  # noqa: F401
 from tests.toys import Toy, cli, make_checkpoint, make_dataset
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
