@@ -11,7 +11,7 @@ TILE_QUERIES, TILE_SCORES = 512, 1 << 22
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are [B, heads, N, head width]. There may be fewer queries than keys."""
+    """Scaled dot-product attention over [B, heads, N, head width], with any number of queries."""
     # Without AMX, torch's fused CPU kernel multiplies bf16 at the fp32 rate; `@` is 5 times that.
     if (
         q.device.type == "cpu"

@@ -16,6 +16,7 @@ class Rotation(NamedTuple):
     sin: Tensor
 
     def apply(self, x: Tensor) -> Tensor:
+        """Queries and keys [B, N, 2, heads, head width], turned in fp32."""
         exact = x.float()
         turned = exact * self.cos
         half = x.shape[-1] // 2
@@ -34,6 +35,8 @@ class Projection(nn.Linear):
 
 
 class Mlp(nn.Module):
+    """Two linear layers with an exact GELU between them."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.fc1 = Projection(width, hidden)
@@ -45,6 +48,8 @@ class Mlp(nn.Module):
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention, with rotary positions where they are given."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -63,7 +68,10 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """The residual stream and the norms stay in fp32, whatever the precision of the products."""
+    """A pre-norm transformer block: attention, then an MLP.
+
+    The residual stream and the norms stay in fp32, whatever the precision of the products.
+    """
 
     def __init__(self, width: int, hidden: int, heads: int, epsilon: float) -> None:
         super().__init__()

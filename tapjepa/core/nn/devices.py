@@ -1,6 +1,7 @@
 """Choosing a device, and what that device does well."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -9,8 +10,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.system.console import say
-from tapjepa.core.system.processes import Rank
+from tapjepa.core.nn.compilation import Compiled
+from tapjepa.core.nn.wheels import require_kernels, require_no_unusable_gpu
+from tapjepa.core.system.processes import Rank, cores
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -18,8 +20,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """`auto` is this process's GPU if there are any, and otherwise the CPU."""
-    if (name := str(name)) == "auto":
+    """The device of this name, ready for use. `auto` is this process's GPU if there are any.
+
+    `auto` is the CPU only where there is no GPU: one that torch cannot use is refused.
+    """
+    _limit_threads()
+    name = str(name)
+    if name.partition(":")[0] in ("auto", "cuda") and not torch.cuda.is_available():
+        require_no_unusable_gpu()
+    if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
         name = f"cuda:{Rank.on_machine().number}"
@@ -30,8 +39,22 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
         raise TapJepaError(
             f"No device {name}. Use auto, cpu or one of {torch.cuda.device_count()} cuda devices."
         )
+    require_kernels(int(index))
     torch.cuda.set_device(int(index))
-    return torch.device(name)
+    return torch.device("cuda", int(index))
+
+
+def _limit_threads() -> None:
+    """torch counts the machine's cores, not a container's. A count that the user set is kept."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > (limit := cores()):
+        torch.set_num_threads(limit)
+
+
+def describe_device(device: torch.device) -> str:
+    """The device's name for people: "cuda:0 (Tesla T4)" or "cpu"."""
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return device.type
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -55,21 +78,16 @@ def fastest_attention() -> Iterator[None]:
 
 
 def maybe_compile(function: Function, device: torch.device, wanted: bool | None) -> Function:
-    """Compile if asked to, and by default on a GPU. Where that fails, run eagerly and say so."""
-    if not (device.type == "cuda" if wanted is None else wanted):
-        return function
-    from torch._dynamo.exc import TorchDynamoException
+    """The function, compiled if asked and by default on a GPU. It runs eagerly where that fails.
 
-    current: Callable[..., Any] = torch.compile(function, dynamic=False)
+    It must leave its arguments unchanged. For one that is differentiated, use `Backpropagation`.
+    """
+    compiled = Compiled(function, device, wanted)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal current
-        try:
-            return current(*args, **kwargs)
-        except TorchDynamoException as error:
-            say(f"Cannot compile on this machine, so running eagerly: {str(error).splitlines()[0]}")
-            current = function
-            return function(*args, **kwargs)
+        return compiled.attempt(
+            lambda fast: fast(*args, **kwargs), lambda: function(*args, **kwargs)
+        )
 
     return cast(Function, call)
