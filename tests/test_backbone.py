@@ -16,7 +16,7 @@ from tapjepa import TapJepaError
 from tapjepa.extract.backbone import catalogue
 from tapjepa.extract.backbone.architecture import Architecture
 from tapjepa.extract.backbone.checkpoints import Checkpoint, open_checkpoint
-from tapjepa.extract.backbone.model import Backbone
+from tapjepa.extract.backbone.model import Backbone, target_slice
 from tapjepa.extract.backbone.networks import empty_networks
 from tests.toys import make_checkpoint
 
@@ -116,6 +116,33 @@ def test_the_number_of_mask_tokens_comes_from_the_weights(checkpoint):
         load(checkpoint, mask_token=3)
 
 
+@pytest.mark.parametrize(
+    ("gap", "fps", "slices"),
+    [(0.6, 10, 3), (0.599999999, 10, 2), (2.32, 25, 29), (1, 8, 4), (0.249999999, 8, 0), (0, 8, 0)],
+)
+def test_the_target_slice_is_exact_at_boundaries(gap, fps, slices):
+    assert target_slice(16, gap, fps) == 16 + slices
+
+
+def test_the_predictor_aims_by_frames_not_seconds(checkpoint):
+    backbone = load(checkpoint)
+    seven_and_two_slices = backbone(FRAMES, [1.75, 0.5])[1]
+    assert torch.equal(backbone(FRAMES, torch.tensor([1.4, 0.4]), fps=10)[1], seven_and_two_slices)
+    assert not torch.equal(backbone(FRAMES, [1.4, 0.4])[1], seven_and_two_slices)
+
+
+def test_other_settings_share_the_weights_and_leave_the_original_alone(shared):
+    path = shared / "reference/backbone/tiny_vjepa2_1.pt"
+    expected, backbone = load_file(path.with_suffix(".expected.safetensors")), load(path)
+    other = backbone.with_settings(mask_token=1, rescale_positions="encoder")
+    assert other.networks is backbone.networks
+    for tag, variant in {"jfaa": other, "pretraining": backbone}.items():
+        predicted = variant(expected["frames"], expected["gap_seconds"])[1]
+        assert distance(predicted, expected[f"{tag}.predictor"]) < 1e-4
+    with pytest.raises(TapJepaError, match="mask_token is 99"):
+        backbone.with_settings(mask_token=99)
+
+
 def test_a_local_file_needs_no_network(checkpoint, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It went online."))
     assert load(checkpoint)(FRAMES, [1, 1])[0].shape == (2, 12, 32)
@@ -148,6 +175,7 @@ def test_every_precision_runs_near_fp32(checkpoint, precision, noise):
     assert all(0 < distance(*pair) < noise for pair in zip(rough, exact, strict=True))
 
 
+@pytest.mark.slow
 def test_the_compiled_block_gives_the_eager_tokens(checkpoint, capsys):
     eager = load(checkpoint)
     compiled = Backbone(eager.checkpoint, eager.settings, eager.device, compiled=True)
@@ -161,6 +189,8 @@ def test_bad_frames_are_refused(checkpoint):
         load(checkpoint)(FRAMES / 255, [1, 1])
     with pytest.raises(TapJepaError, match="2 numbers"):
         load(checkpoint)(FRAMES, [1])
+    with pytest.raises(TapJepaError, match="fps must be"):
+        load(checkpoint)(FRAMES, [1, 1], fps=0)
 
 
 def test_the_digest_follows_the_weights_alone(checkpoint, tmp_path):

@@ -1,17 +1,17 @@
 """The frozen backbone: frames in, observed and predicted tokens out."""
 
+import copy
+import functools
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from tapjepa.core.data.windows import FPS
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.nn.block import Block, Rotation
 from tapjepa.core.nn.devices import (
@@ -25,15 +25,27 @@ from tapjepa.core.recipe import BackboneSettings, Precision, Recipe, Rescale
 from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES
 from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.checkpoints import Checkpoint, open_checkpoint
-from tapjepa.extract.backbone.networks import Networks, empty_networks, load_networks
+from tapjepa.extract.backbone.networks import (
+    Networks,
+    RunBlock,
+    empty_networks,
+    load_networks,
+    stream_networks,
+)
 from tapjepa.extract.backbone.rotary import slice_rotation
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN
 
 WEIGHTS_KEY = "the digest of backbone.checkpoint"
+DEFAULT_FPS = 8
+MOST_MEMORY_FOR_WEIGHTS = 1 / 3
+"""The fraction of a GPU up to which the weights that redo an overflow stay on it."""
 
 
 class Backbone:
-    """The checkpoint is checked at once. Its weights reach the device on first use."""
+    """The frozen encoder and predictor on one device.
+
+    The checkpoint is checked at once. Its weights reach the device on first use.
+    """
 
     def __init__(
         self,
@@ -45,13 +57,14 @@ class Backbone:
         self.checkpoint, self.settings, self.device = checkpoint, settings, device
         self.architecture = Architecture.of(checkpoint, settings.heads, settings.predictor_heads)
         empty_networks(checkpoint, self.architecture)
-        if settings.mask_token >= self.architecture.mask_tokens:
-            raise TapJepaError(
-                f"backbone.mask_token is {settings.mask_token}, but {checkpoint.path} has "
-                f"{self.architecture.mask_tokens} mask tokens, counted from 0."
-            )
+        self._require_mask_token()
         fastest = "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
         self.precision = fastest if settings.precision == "auto" else settings.precision
+        # A card without bf16 has no fused attention for it, and the scores alone would not fit.
+        lacks_bf16 = device.type == "cuda" and not has_bf16(device)
+        self.redo_precision: Literal["bf16", "fp32"] = "fp32" if lacks_bf16 else "bf16"
+        self._loaded: dict[str, Networks] = {}
+        self._slice_rotation = functools.lru_cache(maxsize=64)(slice_rotation)
         self._run_block = maybe_compile(Block.forward, device, compiled)
         self._pixel_mean, self._pixel_deviation = (
             255 * torch.tensor(values, device=device) for values in (PIXEL_MEAN, PIXEL_DEVIATION)
@@ -61,10 +74,23 @@ class Backbone:
     def open(
         cls, settings: BackboneSettings, device: str | torch.device, compiled: bool | None = None
     ) -> "Backbone":
+        """The backbone that these settings name, downloaded if need be."""
         chosen = choose_device(device)
         return cls(open_checkpoint(settings.checkpoint), settings, chosen, compiled)
 
+    def with_settings(
+        self, *, mask_token: int | None = None, rescale_positions: Rescale | None = None
+    ) -> "Backbone":
+        """A backbone with another mask token or position setting, and the same loaded weights."""
+        changes = {"mask_token": mask_token, "rescale_positions": rescale_positions}
+        given = {name: value for name, value in changes.items() if value is not None}
+        other = copy.copy(self)
+        other.settings = BackboneSettings.model_validate(self.settings.model_dump() | given)
+        other._require_mask_token()
+        return other
+
     def fingerprint(self) -> dict[str, Any]:
+        """What the tokens depend on, beyond the settings as they were given."""
         return {
             WEIGHTS_KEY: self.checkpoint.digest(),
             "backbone.heads": self.architecture.encoder.heads,
@@ -72,45 +98,73 @@ class Backbone:
             "backbone.precision": self.precision,
         }
 
-    @cached_property
+    @property
     def networks(self) -> Networks:
-        dtype = DTYPES[self.precision]
-        return load_networks(self.checkpoint, self.architecture, dtype, self.device)
-
-    @cached_property
-    def _bf16_networks(self) -> Networks:
-        return load_networks(self.checkpoint, self.architecture, torch.bfloat16, self.device)
+        """The networks on the device, in the backbone's precision."""
+        return self._networks_in(self.precision)
 
     def __call__(
-        self, frames: Tensor | ArrayLike, gap_seconds: Tensor | ArrayLike
+        self, frames: Tensor | ArrayLike, gap_seconds: Tensor | ArrayLike, fps: float = DEFAULT_FPS
     ) -> tuple[Tensor, Tensor]:
-        """uint8 frames [B, T, H, W, 3] at 8 fps and gaps [B] give two fp32 tensors [B, N, D]."""
+        """The encoder's and the predictor's tokens, each fp32 [B, N, D].
+
+        Frames are uint8 [B, T, H, W, 3] at `fps` frames a second, and gaps are [B].
+        """
         pixels = frames if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
-        gaps = torch.as_tensor(gap_seconds, dtype=torch.float64).flatten().tolist()
-        _require_clips(pixels, gaps)
-        tokens = self.launch(pixels, gaps)
+        gaps = _as_written(gap_seconds)
+        _require_clips(pixels, gaps, fps)
+        tokens = self.launch(pixels, gaps, fps)
         for clip in torch.nonzero(~tokens.isfinite().flatten(1).all(1)).flatten().tolist():
-            tokens[clip] = self.redo_in_bf16(pixels[clip], gaps[clip])
+            tokens[clip] = self.redo_overflow(pixels[clip], gaps[clip], fps)
         predicted = pixels.shape[2] * pixels.shape[3] // PATCH_PIXELS**2
         return tokens[:, :-predicted], tokens[:, -predicted:]
 
-    def launch(self, frames: Tensor, gaps: Sequence[float]) -> Tensor:
+    def launch(self, frames: Tensor, gaps: Sequence[float], fps: float = DEFAULT_FPS) -> Tensor:
         """Encoder then predictor tokens [B, N, D], without waiting for the device.
 
-        In fp16 a clip may overflow. The caller finds that out, and calls `redo_in_bf16`.
+        In fp16 a clip may overflow. The caller finds that out, and calls `redo_overflow`.
         """
-        return self._tokens(self.networks, frames, gaps)
+        return self._tokens(self.networks, self._run_block, frames, gaps, fps)
 
-    def redo_in_bf16(self, frames: Tensor, gap_seconds: float) -> Tensor:
-        """The tokens [N, D] of one clip [T, H, W, 3] for which `launch` gave non-finite ones."""
+    def redo_overflow(self, frames: Tensor, gap_seconds: float, fps: float = DEFAULT_FPS) -> Tensor:
+        """The tokens [N, D], in `redo_precision`, of a clip [T, H, W, 3] that overflowed fp16."""
         if self.precision == "fp16":
-            tokens = self._tokens(self._bf16_networks, frames[None], [gap_seconds])[0]
+            tokens = self._tokens(*self._redo_networks(), frames[None], [gap_seconds], fps)[0]
             if tokens.isfinite().all():
                 return tokens
         raise TapJepaError(f"{self.checkpoint.path} gives non-finite tokens. Is it damaged?")
 
+    def _require_mask_token(self) -> None:
+        if self.settings.mask_token >= self.architecture.mask_tokens:
+            raise TapJepaError(
+                f"backbone.mask_token is {self.settings.mask_token}, but {self.checkpoint.path} "
+                f"has {self.architecture.mask_tokens} mask tokens, counted from 0."
+            )
+
+    def _networks_in(self, precision: str) -> Networks:
+        if precision not in self._loaded:
+            self._loaded[precision] = load_networks(
+                self.checkpoint, self.architecture, DTYPES[precision], self.device
+            )
+        return self._loaded[precision]
+
+    def _redo_networks(self) -> tuple[Networks, RunBlock]:
+        """A second copy of the weights where there is ample room; otherwise a block at a time."""
+        dtype = DTYPES[self.redo_precision]
+        if self.device.type == "cuda":
+            parameters = sum(tensor.numel() for tensor in self.checkpoint.tensors.values())
+            both_copies = parameters * (DTYPES[self.precision].itemsize + dtype.itemsize)
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            if both_copies > MOST_MEMORY_FOR_WEIGHTS * total:
+                return stream_networks(
+                    self.checkpoint, self.architecture, dtype, self.device, self._run_block
+                )
+        return self._networks_in(self.redo_precision), self._run_block
+
     @torch.no_grad()
-    def _tokens(self, networks: Networks, frames: Tensor, gaps: Sequence[float]) -> Tensor:
+    def _tokens(
+        self, networks: Networks, run: RunBlock, frames: Tensor, gaps: Sequence[float], fps: float
+    ) -> Tensor:
         pixels = frames.to(self.device, non_blocking=True).float()
         pixels = pixels.sub_(self._pixel_mean).div_(self._pixel_deviation)
         observed = range(frames.shape[1] // SLICE_FRAMES)
@@ -119,7 +173,7 @@ class Backbone:
         rescale = self.settings.rescale_positions
 
         past = self._rotation(predictor, observed, grid, rescale == "both")
-        times = [target_slice(len(observed), gap) for gap in gaps]
+        times = [target_slice(len(observed), gap, fps) for gap in gaps]
         futures = [
             self._rotation(predictor, range(t, t + 1), grid, rescale == "both") for t in times
         ]
@@ -129,9 +183,9 @@ class Backbone:
         )
         with fastest_attention():
             rotation = self._rotation(encoder, observed, grid, rescale != "none")
-            context = networks.encoder(pixels, rotation, self._run_block)
+            context = networks.encoder(pixels, rotation, run)
             predicted = networks.predictor(
-                context, Rotation(cos, sin), self.settings.mask_token, self._run_block
+                context, Rotation(cos, sin), self.settings.mask_token, run
             )
         return torch.cat([context[-1], predicted], dim=1)
 
@@ -139,15 +193,22 @@ class Backbone:
         self, stack: Stack, times: range, grid: tuple[int, int], rescale: bool
     ) -> Rotation:
         newer, head_width = self.architecture.version_2_1, stack.width // stack.heads
-        return slice_rotation(times, grid, head_width, newer, newer and rescale, self.device)
+        return self._slice_rotation(times, grid, head_width, newer, newer and rescale, self.device)
 
 
-def target_slice(observed_slices: int, gap_seconds: float) -> int:
+def target_slice(observed_slices: int, gap_seconds: float, fps: float = DEFAULT_FPS) -> int:
     """The time position at which the predictor aims."""
-    return observed_slices + math.floor(gap_seconds * FPS / SLICE_FRAMES)
+    # In floats, 4.6 s at 50 fps is just under 115 slices. The rounding is finer than a nanosecond.
+    return observed_slices + math.floor(round(gap_seconds * fps / SLICE_FRAMES, 11))
 
 
-def _require_clips(frames: Tensor, gaps: list[float]) -> None:
+def _as_written(gap_seconds: Tensor | ArrayLike) -> list[float]:
+    """The gaps by their shortest decimals. Widened from fp32, 1.4 would be 1.39999998."""
+    values = gap_seconds.numpy(force=True) if isinstance(gap_seconds, Tensor) else gap_seconds
+    return [float(str(gap)) for gap in np.ravel(values)]
+
+
+def _require_clips(frames: Tensor, gaps: list[float], fps: float) -> None:
     multiples = (1, SLICE_FRAMES, PATCH_PIXELS, PATCH_PIXELS)
     if (
         frames.dtype != torch.uint8
@@ -160,6 +221,8 @@ def _require_clips(frames: Tensor, gaps: list[float]) -> None:
         )
     if len(gaps) != len(frames) or not all(0 <= gap < math.inf for gap in gaps):
         raise TapJepaError(f"gap_seconds must be {len(frames)} numbers from 0, not {gaps}.")
+    if not 0 < fps < math.inf:
+        raise TapJepaError(f"fps must be a positive number, not {fps}.")
 
 
 def load_backbone(
@@ -171,7 +234,7 @@ def load_backbone(
     precision: Precision = "auto",
     device: str | torch.device = "auto",
 ) -> Backbone:
-    """Open a released name, a Hugging Face id, a folder or a `.pt` file."""
+    """The backbone of a released name, a Hugging Face id, a folder or a `.pt` file."""
     settings = {
         "backbone.checkpoint": str(checkpoint),
         "backbone.heads": heads,

@@ -1,6 +1,8 @@
 """The V-JEPA 2 and 2.1 encoder and predictor. Parameters carry Meta's names."""
 
+import copy
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +33,7 @@ def _embedding(width: int) -> nn.Parameter:
 
 
 class PatchEmbedding(nn.Module):
-    """A convolution whose stride is its kernel, computed as one matrix product."""
+    """The patches' embedding: a convolution whose stride is its kernel, as one matrix product."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -49,6 +51,8 @@ class PatchEmbedding(nn.Module):
 
 
 class Encoder(nn.Module):
+    """The vision transformer that turns the observed frames into tokens."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         stack, self.version_2_1 = architecture.encoder, architecture.version_2_1
@@ -75,6 +79,8 @@ class Encoder(nn.Module):
 
 
 class Predictor(nn.Module):
+    """The narrow transformer that predicts the tokens of one future time slice."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         stack, self.version_2_1 = architecture.predictor, architecture.version_2_1
@@ -110,6 +116,8 @@ class Predictor(nn.Module):
 
 
 class Networks(nn.Module):
+    """The encoder and the predictor, under the names that a `Checkpoint` gives their tensors."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.encoder = Encoder(architecture)
@@ -138,18 +146,51 @@ def empty_networks(checkpoint: Checkpoint, architecture: Architecture) -> Networ
 def load_networks(
     checkpoint: Checkpoint, architecture: Architecture, dtype: torch.dtype, device: torch.device
 ) -> Networks:
-    """The weights of products are held in `dtype`; norms and embeddings stay in fp32."""
+    """Networks with their weights. Those of products are in `dtype`, and the rest in fp32."""
     networks = empty_networks(checkpoint, architecture)
-    state = {}
-    for name, tensor in checkpoint.tensors.items():
-        owner = networks.get_submodule(name.rpartition(".")[0])
-        multiplies = isinstance(owner, nn.Linear | nn.Conv3d)
-        state[name] = tensor.to(device, dtype if multiplies else torch.float32, copy=True)
-    networks.load_state_dict(state, assign=True)
-    networks.requires_grad_(False)
-    for module in networks.modules():
-        if isinstance(module, Attention):
-            for parameter in module.qkv.parameters():
-                q_and_k = parameter.unflatten(0, (3, module.heads, -1))[:2]
-                q_and_k.copy_(q_and_k[:, :, paired_halves(q_and_k.shape[2])])
+    _load(networks, checkpoint.tensors, dtype, device)
     return networks
+
+
+def stream_networks(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    device: torch.device,
+    run: RunBlock,
+) -> tuple[Networks, RunBlock]:
+    """Networks whose blocks are empty, and a `run` that loads each block for one call alone.
+
+    They give the tokens of `load_networks`, and hold one block's weights at a time.
+    """
+    networks = empty_networks(checkpoint, architecture)
+    outside_blocks = dict(checkpoint.tensors)
+    weights = {
+        block: {name: outside_blocks.pop(f"{prefix}.{name}") for name in block.state_dict()}
+        for prefix, block in networks.named_modules()
+        if isinstance(block, Block)
+    }
+    _load(networks, outside_blocks, dtype, device)
+
+    def load_and_run(empty: Block, *args: Any) -> Tensor:
+        block = copy.deepcopy(empty)
+        _load(block, weights[empty], dtype, device)
+        return run(block, *args)
+
+    return networks, load_and_run
+
+
+def _load(
+    module: nn.Module, tensors: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Fill in some of an empty module's parameters, with q and k in `Rotation`'s channel order."""
+    for name, tensor in tensors.items():
+        owner_name, _, attribute = name.rpartition(".")
+        owner = module.get_submodule(owner_name)
+        multiplies = isinstance(owner, nn.Linear | nn.Conv3d)
+        loaded = tensor.detach().to(device, dtype if multiplies else torch.float32, copy=True)
+        if owner_name.endswith("attn.qkv"):
+            attention = cast(Attention, module.get_submodule(owner_name.removesuffix(".qkv")))
+            q_and_k = loaded.unflatten(0, (3, attention.heads, -1))[:2]
+            q_and_k.copy_(q_and_k[:, :, paired_halves(q_and_k.shape[2])])
+        owner.register_parameter(attribute, nn.Parameter(loaded, requires_grad=False))

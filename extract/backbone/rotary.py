@@ -1,7 +1,5 @@
 """Rotary positions over time, rows and columns."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,6 @@ def paired_halves(head_width: int) -> Tensor:
     return torch.arange(head_width).view(-1, 2).T.flatten()
 
 
-@functools.lru_cache(maxsize=64)
 def slice_rotation(
     times: range,
     grid: tuple[int, int],

@@ -67,7 +67,7 @@ def _collect(batch: _Launched, backbone: Backbone, layout: Layout) -> Iterator[R
         batch.copied.synchronize()
     for clip, encoded, finite in zip(batch.clips, batch.encoded, batch.finite, strict=False):
         if not finite:
-            tokens = backbone.redo_in_bf16(torch.from_numpy(clip.pixels), clip.gap_seconds)
+            tokens = backbone.redo_overflow(torch.from_numpy(clip.pixels), clip.gap_seconds)
             encoded = encode(pool(tokens[None], layout), layout)[0].cpu()
         provenance = layout.provenance_bytes(
             clip.view, clip.gap_seconds, clip.frame_times, clip.stand_in_frames, not finite
