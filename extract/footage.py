@@ -11,7 +11,7 @@ from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.recipe import Recipe
 from tapjepa.extract.orders import Clip, cut_clips
 from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.timeline import Beat, DamageFound
+from tapjepa.extract.video.timeline import DamageFound, Heartbeat
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 MAX_SECONDS = 360_000
@@ -56,13 +56,13 @@ def jpeg_stills(source: Source, instants_ns: Sequence[int]) -> list[bytes]:
     return list(_in_a_worker(source, partial(_stills, source, instants_ns)))
 
 
-def _duration(source: Source, beat: Beat) -> Iterator[float]:
+def _duration(source: Source, beat: Heartbeat) -> Iterator[float]:
     if source.kind == "video":
         source.require_whole(beat)
     yield source.open(beat, use_decord=False).timeline.end_seconds
 
 
-def _stills(source: Source, instants_ns: Sequence[int], beat: Beat) -> Iterator[bytes]:
+def _stills(source: Source, instants_ns: Sequence[int], beat: Heartbeat) -> Iterator[bytes]:
     reader = source.open(beat, use_decord=False)
     end_ns = int(reader.timeline.end_tick * reader.timeline.tick_seconds * SECOND_NS)
     frames = reader.timeline.pick([min(instant, end_ns) for instant in instants_ns]).frames
@@ -77,7 +77,7 @@ def _stills(source: Source, instants_ns: Sequence[int], beat: Beat) -> Iterator[
         yield jpeg.getvalue()
 
 
-def _in_a_worker(source: Source, run: Callable[[Beat], Iterator[T]]) -> Iterator[T]:
+def _in_a_worker(source: Source, run: Callable[[Heartbeat], Iterator[T]]) -> Iterator[T]:
     for result in run_tasks([Task(source.video_id, run)], workers=1):
         if isinstance(result, Failure):
             raise VideoError(f"{source.path} {result.cause}.")

@@ -10,7 +10,7 @@ from tapjepa.core.recipe import Recipe
 from tapjepa.extract.video import clips
 from tapjepa.extract.video.augment import Pixels
 from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.timeline import Beat
+from tapjepa.extract.video.timeline import Heartbeat
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Clip:
 
 
 def cut_clips(
-    source: Source, views: Sequence[View], recipe: Recipe, use_decord: bool, beat: Beat
+    source: Source, views: Sequence[View], recipe: Recipe, use_decord: bool, beat: Heartbeat
 ) -> Iterator[Clip]:
     orders, gaps = [], {}
     for view in views:
@@ -34,5 +34,7 @@ def cut_clips(
             entropy = [recipe.cache.seed, view.draw, *view.narration_id.encode()]
             (seed,) = np.random.SeedSequence(entropy).spawn(1)
         orders.append(clips.Order(view, instants, recipe.clip.resolution, seed))
-    for view, pixels, times, stand_ins in clips.cut_clips(source, orders, use_decord, beat):
-        yield Clip(view, pixels, gaps[view] / SECOND_NS, times, stand_ins)
+    for result in clips.cut_clips(source, orders, use_decord, beat):
+        if isinstance(result, clips.Clip):
+            view, pixels, times, stand_ins = result
+            yield Clip(view, pixels, gaps[view] / SECOND_NS, times, stand_ins)

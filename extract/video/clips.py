@@ -11,7 +11,7 @@ from PIL import Image
 from tapjepa.core.errors import VideoError, first_few
 from tapjepa.extract.video.augment import Augmentation, Pixels, evaluation_pixels
 from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.timeline import Beat, DamageFound, FrameReader, Pick
+from tapjepa.extract.video.timeline import DamageFound, FrameReader, Heartbeat, Pick
 
 OPEN_CLIP_BYTES = 900_000_000
 
@@ -38,13 +38,25 @@ class Clip(NamedTuple, Generic[Key]):
     stand_in_frames: int
 
 
+class NoFrame(NamedTuple, Generic[Key]):
+    """The answer to an order whose last instant precedes the video's first picture."""
+
+    key: Key
+    first_frame_ns: int
+
+
 def cut_clips(
-    source: Source, orders: Sequence[Order[Key]], use_decord: bool, beat: Beat
-) -> Iterator[Clip[Key]]:
+    source: Source, orders: Sequence[Order[Key]], use_decord: bool, beat: Heartbeat
+) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """A decoding task. An order that cannot be met fails the video, after the others are cut."""
-    reader = source.open(beat, use_decord)
-    waiting = dict(enumerate(orders))
-    faults = []
+    until_ns = max((order.instants_ns[-1] for order in orders), default=0)
+    reader = source.open(beat, use_decord, until_ns)
+    waiting, faults = {}, []
+    for number, order in enumerate(orders):
+        if order.instants_ns[-1] < reader.timeline.first_frame_ns:
+            yield NoFrame(order.key, reader.timeline.first_frame_ns)
+        else:
+            waiting[number] = order
     while waiting:
         picks = {}
         for number, order in list(waiting.items()):

@@ -11,38 +11,49 @@ from typing import Any
 import psutil
 from PIL import Image
 
-from tapjepa.extract.video.packets import open_video
-from tapjepa.extract.video.pyav_reader import PyavReader
-from tapjepa.extract.video.timeline import Beat
+from tapjepa.extract.video.container import open_video
+from tapjepa.extract.video.display import is_shown_as_stored
+from tapjepa.extract.video.playback import Playback
+from tapjepa.extract.video.seeking_reader import SeekingReader
+from tapjepa.extract.video.timeline import Heartbeat
 
 BURST_BYTES = 400_000_000
+EIGHT_BIT_420 = ("yuv420p", "yuvj420p")
 MAX_PIXELS = 1280 * 720
 """On larger frames decoding is most of the cost, and PyAV, which can skip some, is faster."""
 
 
-def suits_decord(reader: PyavReader) -> bool:
-    if not reader.packets.plain_h264 or not importlib.util.find_spec("decord"):
+def suits_decord(reader: SeekingReader) -> bool:
+    """Whether decord gives the frames of a plain decode of this stream, and is worth using."""
+    if not reader.packets.is_simple or not importlib.util.find_spec("decord"):
         return False
-    with open_video(reader.path) as (container, stream):
-        if stream.width * stream.height > MAX_PIXELS:
+    with open_video(reader.path) as video:
+        container, stream = video
+        is_plain_h264 = stream.codec_context.name == "h264" and stream.pix_fmt in EIGHT_BIT_420
+        is_plain_mp4 = video.format_name == "mov" and len(container.streams.video) == 1
+        has_every_packet = stream.frames == len(reader.packets.pts)
+        is_small = stream.width * stream.height <= MAX_PIXELS
+        if not (is_plain_h264 and is_plain_mp4 and has_every_packet and is_small):
             return False
-        try:
-            return not next(container.decode(stream)).rotation
-        except (ValueError, StopIteration):
-            return False
+        first = next(iter(Playback(video, reader.beat)), None)
+    if not first or not first.decoded:
+        return False
+    return is_shown_as_stored(first.decoded.frame, first.decoded.pixel_shape)
 
 
 class DecordReader:
-    """decord counts frames, so one that is lost shifts all the rest into the future.
+    """A reader that uses decord until its first complaint, and PyAV from then on.
 
-    It tells of that only on standard error. At its first complaint PyAV takes over for good.
+    decord counts frames, so one that is lost shifts all the rest into the future. It tells of that
+    only on standard error.
     """
 
-    def __init__(self, fallback: PyavReader) -> None:
+    def __init__(self, fallback: SeekingReader) -> None:
         self.fallback, self.timeline = fallback, fallback.timeline
         self.trusted = True
 
     def read(self, frames: Sequence[int]) -> Iterator[Image.Image]:
+        """These frames, given in rising order. May raise `DamageFound`."""
         done = 0
         if self.trusted:
             for image in self._read_until_doubt(frames):
@@ -74,7 +85,7 @@ class DecordReader:
 
     def _bursts(self, frames: Sequence[int], most: int) -> Iterator[list[int]]:
         """At most `most` frames, cut at keyframes where possible, and wherever a seek pays."""
-        keyframes = [self.fallback.packets.keyframe_before(frame) for frame in frames]
+        keyframes = [self.fallback.packets.entry_before(frame) for frame in frames]
         start = 0
         while start < len(frames):
             stop = start + 1
@@ -102,7 +113,7 @@ class DecordReader:
 
 
 @contextmanager
-def _beating_while_reading(beat: Beat) -> Iterator[None]:
+def _beating_while_reading(beat: Heartbeat) -> Iterator[None]:
     """decord reads a whole file to open it, which can take minutes on a shared disk."""
     over, process = threading.Event(), psutil.Process()
 

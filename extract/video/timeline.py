@@ -1,14 +1,15 @@
 """When each frame of a source is shown, and so which frame an instant takes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from tapjepa.core.data.annotations import Ints, Mask
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import VideoError
 
@@ -16,7 +17,9 @@ MAX_FRAME_PIXELS = 8192 * 4320
 OLDEST_STAND_IN_SECONDS = 12
 """Longer than the usual distances between keyframes, which is what one bad packet can cost."""
 
-Beat = Callable[[], None]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Heartbeat = Callable[[], None]
 """Called often during long work, to show that the decoder has not hung."""
 
 
@@ -25,13 +28,18 @@ class DamageFound(Exception):
 
 
 class Pick(NamedTuple):
+    """The frame for each instant of a clip, and how many of them stand in for damaged ones."""
+
     frames: list[int]
     stand_ins: int
 
 
 @dataclass
 class Timeline:
-    """Frame i is shown from `ticks[i] * tick_seconds`; the last one, until `end_tick`."""
+    """The times of a source's frames, and which of them are usable.
+
+    Frame i is shown from `ticks[i] * tick_seconds`; the last one, until `end_tick`.
+    """
 
     ticks: Ints
     tick_seconds: Fraction
@@ -40,10 +48,17 @@ class Timeline:
     faults: int = 0
 
     def seconds(self, frame: int) -> float:
+        """When a frame is first shown."""
         return float(int(self.ticks[frame]) * self.tick_seconds)
 
     @property
+    def first_frame_ns(self) -> int:
+        """The least whole nanosecond at which a frame is shown."""
+        return math.ceil(int(self.ticks[0]) * self.tick_seconds * SECOND_NS)
+
+    @property
     def end_seconds(self) -> float:
+        """When the last frame ends."""
         return float(self.end_tick * self.tick_seconds)
 
     def pick(self, instants_ns: Sequence[int]) -> Pick:
@@ -51,7 +66,7 @@ class Timeline:
         tick, last = self.tick_seconds, Fraction(instants_ns[-1], SECOND_NS)
         if last > self.end_tick * tick:
             raise VideoError(f"ends at {self.end_seconds:.3f} s, before {float(last):.3f} s")
-        if last < int(self.ticks[0]) * tick:
+        if instants_ns[-1] < self.first_frame_ns:
             raise VideoError(f"shows nothing until {self.seconds(0):.3f} s")
         floors = [ns * tick.denominator // (tick.numerator * SECOND_NS) for ns in instants_ns]
         frames = np.maximum(np.searchsorted(self.ticks, floors, side="right") - 1, 0)
@@ -67,6 +82,7 @@ class Timeline:
         return Pick(frames.tolist(), int(lost.sum()))
 
     def mark_damaged(self, frames: Mask | int) -> DamageFound:
+        """Record one fault that costs these frames, and give the exception to raise."""
         self.usable[frames] = False
         self.faults += 1
         require_few_faults(self.faults, len(self.ticks))
@@ -74,17 +90,21 @@ class Timeline:
 
 
 class FrameReader(Protocol):
+    """An open source."""
+
     timeline: Timeline
 
     def read(self, frames: Sequence[int]) -> Iterator[Image.Image]:
-        """These frames, given in rising order, upright and in RGB. May raise `DamageFound`."""
+        """These frames, given in rising order, as a player shows them. May raise `DamageFound`."""
 
 
 def require_few_faults(faults: int, frames: int) -> None:
+    """Refuse a video with too many undecodable packets to be worth standing in for."""
     if faults > max(10, frames // 1000):
         raise VideoError(f"has {faults:,} undecodable packets or more. Is it only partly fetched?")
 
 
 def require_frame_size(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_FRAME_PIXELS:
+    """Refuse frames too large to hold."""
+    if width * height > MAX_FRAME_PIXELS:
         raise VideoError(f"has frames of {width}x{height}; the limit is 8192x4320")

@@ -20,14 +20,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tapjepa.core.errors import VideoError
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, reuse_freed_memory
-from tapjepa.extract.video.timeline import Beat
+from tapjepa.extract.video.timeline import Heartbeat
 
 T = TypeVar("T")
 
 
 class Task(NamedTuple, Generic[T]):
     video_id: str
-    run: Callable[[Beat], Iterator[T]]
+    run: Callable[[Heartbeat], Iterator[T]]
 
 
 class Failure(NamedTuple):
