@@ -51,6 +51,7 @@ class Augmentation:
             self.erased = _noise(rng, box), box
 
     def crop_box(self, size: tuple[int, int]) -> Box:
+        """The part of a frame of this size that is kept."""
         if size not in self._boxes:
             rng = np.random.default_rng(self._crop_seed)
             self._boxes[size] = _random_box(rng, size, (0.08, 1.0), 4 / 3)

@@ -3,13 +3,13 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import av
-from av.container import Flags, InputContainer
+from av.container import InputContainer
 from av.stream import Stream
 from av.video.stream import VideoStream
 
@@ -30,6 +30,8 @@ SIGNATURE_BYTES = 16
 CONTAINER_NAMES = "MP4, MOV, 3GP, MKV, WebM, AVI, MPEG-TS, MPEG-PS, WMV and FLV"
 PLAYLIST = re.compile(rb"#EXTM3U|ffconcat|\[playlist|v=0\s|<\?xml|<MPD")
 CODEC_DELAY_SECONDS = Fraction(1, 10)
+MAKE_UP_DISPLAY_TIMES = 1
+"""FFmpeg's AVFMT_FLAG_GENPTS, which PyAV sets."""
 
 
 class Video(NamedTuple):
@@ -74,16 +76,19 @@ def as_fraction(ratio: Any) -> Fraction:
 
 
 @contextmanager
-def open_video(path: Path) -> Iterator[Video]:
-    """A video file. FFmpeg's errors in opening and in reading it become `VideoError`s."""
-    with path.open("rb") as file:
+def open_video(source: Path | BinaryIO) -> Iterator[Video]:
+    """A video in a file that can seek. FFmpeg's errors in reading it become `VideoError`s."""
+    with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+        file.seek(0)
         head = file.read(SIGNATURE_BYTES)
-    with naming_refusals(head), open_container(str(path.absolute())) as container:
+        file.seek(0)
+    name_or_file = str(source.absolute()) if isinstance(source, Path) else source
+    with naming_refusals(head), open_container(name_or_file) as container:
         yield video_in(container)
 
 
 def open_container(
-    file: str | io.RawIOBase, format_name: str | None = None, **options: str
+    file: str | BinaryIO | io.RawIOBase, format_name: str | None = None, **options: str
 ) -> InputContainer:
     """A container of a kind that is read. None of those kinds opens another file or a host."""
     options |= {"format_whitelist": ",".join(SIGNATURES), "protocol_whitelist": "file"}
@@ -93,8 +98,8 @@ def open_container(
     container: InputContainer = av.open(
         file, "r", format_name, container_options=options, **leniency
     )
-    # Otherwise FFmpeg reads ahead to make up display times, which are wrong with B-frames.
-    container.flags &= ~Flags.gen_pts.value
+    # FFmpeg would read ahead for them, and with B-frames they would be wrong.
+    container.flags &= ~MAKE_UP_DISPLAY_TIMES
     return container
 
 

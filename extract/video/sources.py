@@ -106,10 +106,10 @@ class Source:
         if not 0 < float(fps) < math.inf:
             raise VideoError(f"needs a positive frame rate, not {fps}")
         # 29.97 and its kin stand for 30000/1001; the difference would add up to whole frames.
-        ntsc = Fraction(round(fps) * 1000, 1001)
-        return (
-            ntsc if ntsc and fps != round(fps) and abs(ntsc - fps) < 0.005 else Fraction(str(fps))
-        )
+        rate = Fraction(str(fps))
+        ntsc = Fraction(round(rate) * 1000, 1001)
+        is_ntsc = rate > 1 and rate.denominator > 1 and abs(ntsc - rate) < 0.005
+        return ntsc if is_ntsc else rate
 
 
 def find_sources(

@@ -5,12 +5,14 @@ run the caller's script again.
 """
 
 import os
+import pickle
 import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -18,19 +20,27 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tapjepa.core.errors import VideoError
+from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, reuse_freed_memory
 from tapjepa.extract.video.timeline import Heartbeat
+
+CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+"""The signals that a decoder can bring upon itself."""
+FEWER_WORKERS = "Lower --workers or free some memory, and run this again."
 
 T = TypeVar("T")
 
 
 class Task(NamedTuple, Generic[T]):
+    """Work on one video. `run` is pickled, and yields its results in a worker."""
+
     video_id: str
     run: Callable[[Heartbeat], Iterator[T]]
 
 
 class Failure(NamedTuple):
+    """A task that its video made fail."""
+
     video_id: str
     cause: str
 
@@ -55,21 +65,37 @@ class _Worker:
         theirs.close()
 
     def results(self, task: Task[T], timeout_seconds: float) -> Iterator[T | Failure]:
-        try:
+        # A worker that has died is noticed on reading.
+        with suppress(ConnectionError):
             self.pipe.send(task.run)
-            while self.pipe.poll(timeout_seconds):
+        while self.pipe.poll(timeout_seconds):
+            try:
                 kind, value = self.pipe.recv()
-                if kind == "result":
-                    yield value
-                elif kind == "failed":
-                    yield Failure(task.video_id, value)
-                elif kind == "done":
-                    return
-            cause = f"hung its decoder for {timeout_seconds:g} s, which was stopped"
-        except (EOFError, OSError):
-            cause = "crashed its decoder"
+            except (EOFError, OSError):
+                self._require_crash(task.video_id)
+                yield Failure(task.video_id, "crashed its decoder")
+                return
+            if kind == "result":
+                yield value
+            elif kind == "failed":
+                yield Failure(task.video_id, value)
+            elif kind == "raised":
+                raise value
+            elif kind == "done":
+                return
         self.stop()
+        cause = f"hung its decoder for {timeout_seconds:g} s, which was stopped"
         yield Failure(task.video_id, cause)
+
+    def _require_crash(self, video_id: str) -> None:
+        """Raise the cause of this worker's death, unless the video may have caused it."""
+        status, worker = self.process.wait(), f"The worker that was decoding {video_id}"
+        if status >= 0:
+            raise RuntimeError(f"{worker} exited with status {status}.")
+        if -status == signal.SIGKILL:
+            raise TapJepaError(f"{worker} was killed, probably for memory. {FEWER_WORKERS}")
+        if -status not in CRASHES:
+            raise TapJepaError(f"{worker} was stopped by signal {-status}. Run this again.")
 
     def stop(self) -> None:
         self.process.kill()
@@ -85,7 +111,11 @@ class _Worker:
 def run_tasks(
     tasks: Sequence[Task[T]], workers: int, timeout_seconds: float = DECODE_TIMEOUT_SECONDS
 ) -> Iterator[T | Failure]:
-    """Results as they come. Workers wait for a slow consumer, so memory stays bounded."""
+    """Results as they come. Workers wait for a slow consumer, so memory stays bounded.
+
+    A bad video, or one that hangs or crashes its decoder, gives a `Failure`. Any other error is
+    raised here.
+    """
     waiting = deque(tasks)
     results: queue.Queue[Any] = queue.Queue(maxsize=2 * workers + 4)
     started: list[_Worker] = []
@@ -144,10 +174,26 @@ def serve(descriptor: int) -> None:
 
     with suppress(EOFError, ConnectionError):
         while True:
-            run = pipe.recv()
+            task = pipe.recv_bytes()
             try:
-                for result in run(beat):
+                for result in pickle.loads(task)(beat):
                     pipe.send(("result", result))
+            except MemoryError:
+                message = f"A decoding worker ran out of memory. {FEWER_WORKERS}"
+                pipe.send(("raised", TapJepaError(message)))
             except (VideoError, OSError) as error:
                 pipe.send(("failed", str(error)))
+            except Exception as error:
+                pipe.send(("raised", _with_its_traceback(error)))
             pipe.send(("done", None))
+
+
+def _with_its_traceback(error: Exception) -> Exception:
+    """An error that survives pickling, with its traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    copy.add_note(f"In a decoding worker:\n{trace}")
+    return copy
