@@ -1,12 +1,13 @@
 """When a player shows each frame that a decoder gives."""
 
 import av
-from av.video.frame import VideoFrame
+from av.video.frame import PictureType, VideoFrame
 from av.video.stream import VideoStream
 
 from tapjepa.extract.video.container import Video, tick_seconds
 
 WITHOUT_DISPLAY_TIMES = ("avi", "asf")
+WITH_FEW_DISPLAY_TIMES = ("mpeg",)
 RESTART_SECONDS = 1
 """Stamps that go back further than this belong to a second recording, joined on."""
 
@@ -15,38 +16,43 @@ class Clock:
     """Gives frames their times in ticks of the stream's time base. They never go back.
 
     A frame normally has its own display time. AVI and WMV store none, and a copy of such a file
-    has false ones that come out of order. Then a frame is due when the decoder releases it, less
-    the decoder's delay.
+    into MP4 has false ones. Then a frame is due when the decoder releases it, less the decoder's
+    delay.
     """
 
     def __init__(self, video: Video) -> None:
         self._video = video
-        self._by_release = video.format_name in WITHOUT_DISPLAY_TIMES
-        self._restart_ticks = RESTART_SECONDS / tick_seconds(video.stream)
-        self._earliest: int | None = None
-        self._last_dts: int | None = None
+        self._has_no_display_times = video.format_name in WITHOUT_DISPLAY_TIMES
+        self._by_release = self._has_no_display_times or video.format_name in WITH_FEW_DISPLAY_TIMES
+        self._restart_ticks = round(RESTART_SECONDS / tick_seconds(video.stream))
+        self._lowest_pts: int | None = None
+        self._highest_pts: int | None = None
+        self._packet_dts: int | None = None
+        self._frame_dts: int | None = None
         self._last_tick: int | None = None
-        self._zero = self._delay = self._shortest_gap = self._latest_end = 0
+        self._stamps_are_reordered = False
+        self._zero = self._first_delay = self._held_frames = self._shortest_gap = 0
         self.step = 0
         """The latest distance between two frames."""
 
     def see(self, packet: "av.Packet[VideoStream]") -> None:
         """Take note of a packet, before it is decoded."""
-        if self._video.format_name in WITHOUT_DISPLAY_TIMES:
+        if self._has_no_display_times:
             packet.pts = packet.dts
         if packet.dts is not None:
-            if self._last_dts is not None and (gap := packet.dts - self._last_dts) > 0:
+            if self._packet_dts is not None and (gap := packet.dts - self._packet_dts) > 0:
                 self._shortest_gap = min(gap, self._shortest_gap or gap)
-            self._last_dts = packet.dts
-        if packet.pts is not None and not packet.is_discard:
-            if self._earliest is None or packet.pts < self._earliest:
-                self._earliest = packet.pts
-            self._latest_end = max(self._latest_end, packet.pts + (packet.duration or 0))
+            self._packet_dts = packet.dts
+        if (pts := packet.pts) is not None:
+            if not packet.is_discard:
+                self._lowest_pts = pts if self._lowest_pts is None else min(pts, self._lowest_pts)
+            self._highest_pts = pts if self._highest_pts is None else max(pts, self._highest_pts)
+            self._stamps_are_reordered |= pts < self._highest_pts
 
     @property
-    def packets_end(self) -> int:
-        """When the packets seen so far end, whether or not they gave frames."""
-        return self._latest_end - self._zero
+    def last_packet_tick(self) -> int:
+        """The latest time of any packet so far, whether or not it gave a frame."""
+        return (self._highest_pts or 0) - self._zero
 
     def length(self, frame: VideoFrame) -> int:
         """For how long a frame should be shown."""
@@ -54,33 +60,41 @@ class Clock:
 
     def tick_of(self, frame: VideoFrame) -> int:
         """The time of the next frame."""
-        last = self._last_tick
-        if last is None:
-            self._zero = self._video.zero_tick(self._earliest or 0)
-            if frame.pts is not None and frame.dts is not None:
-                self._delay = frame.dts - frame.pts
+        if self._last_tick is None:
+            self._start(frame)
             tick = max(0, self._stamped(frame) or 0)
         else:
-            tick = self._following(frame, last)
-            self.step = tick - last or self.step
-        self._last_tick = tick
+            tick = self._following(frame, self._last_tick)
+            self.step = tick - self._last_tick or self.step
+        self._last_tick, self._frame_dts = tick, frame.dts
         return tick
 
+    def _start(self, frame: VideoFrame) -> None:
+        self._zero = self._video.zero_tick(self._lowest_pts or 0)
+        self._held_frames = self._video.stream.codec_context.reorder_depth
+        if frame.pts is not None and frame.dts is not None:
+            self._first_delay = frame.dts - frame.pts
+
     def _following(self, frame: VideoFrame, last: int) -> int:
-        tick = self._stamped(frame)
-        if tick is None:
-            return last + self.length(frame)
+        # A B-frame is shown before a frame that was decoded earlier. True stamps would say so.
+        if frame.pict_type == PictureType.B and not self._stamps_are_reordered:
+            self._by_release |= self._first_delay > 0
+        tick, next_turn = self._stamped(frame), last + self.length(frame)
+        is_released_with_the_last = self._by_release and frame.dts == self._frame_dts
+        if tick is None or is_released_with_the_last:
+            return next_turn
         if tick < last - self._restart_ticks:
-            self._zero -= last + self.length(frame) - tick
-            return last + self.length(frame)
-        if self._by_release:
-            # A decoder may release several frames at once.
-            return max(tick, last + self._shortest_gap)
-        self._by_release = tick < last
-        return max(tick, last)
+            self._zero -= next_turn - tick
+            return next_turn
+        # Frames are released in order, so here an earlier stamp is a wrong one.
+        is_wrong = self._by_release and tick < last - self.length(frame) // 2
+        return next_turn if is_wrong else max(tick, last)
 
     def _stamped(self, frame: VideoFrame) -> int | None:
-        is_first = self._last_tick is None
-        if frame.pts is not None and (is_first or not self._by_release):
+        if frame.pts is not None and not self._by_release:
             return frame.pts - self._zero
-        return None if frame.dts is None else frame.dts - self._delay - self._zero
+        if frame.dts is None:
+            return None
+        # The first frame waits longer than the rest if the frames after it were dropped.
+        delay = min(self._first_delay, self._held_frames * self._shortest_gap)
+        return frame.dts - delay - self._zero

@@ -28,7 +28,7 @@ class Packets:
     """The packet of each frame. An edit list may hide some packets."""
     timeline: Timeline
     is_simple: bool
-    """Every packet is shown, in closed groups that begin at each keyframe and share one size."""
+    """Every packet is shown, at a steady rate and one size, in closed groups between keyframes."""
 
     @cached_property
     def _entry_pts(self) -> Ints:
@@ -64,11 +64,11 @@ def _scan(video: Video, parser: UnitParser, beat: Heartbeat) -> Packets | None:
         if packet.pts is None or packet.has_sidedata("new_extradata"):
             return None
         content = memoryview(packet)
-        stamps.append((packet.pts, packet.duration or 0))
+        stamps.append((packet.pts, packet.dts or 0, packet.duration or 0))
         flags.append(
             (packet.is_keyframe, packet.is_discard, is_blank(content), *parser.promise(content))
         )
-    pts, durations = np.array(stamps, np.int64).reshape(-1, 2).T
+    pts, dts, durations = np.array(stamps, np.int64).reshape(-1, 3).T
     is_keyframe, is_hidden, blank, is_entry, disposable, is_b_frame = (
         np.array(flags, bool).reshape(-1, 6).T
     )
@@ -93,5 +93,10 @@ def _scan(video: Video, parser: UnitParser, beat: Heartbeat) -> Packets | None:
     end_tick = int(ticks[-1] + max(durations[shown[-1]], *np.diff(ticks[-2:]), 1))
     timeline = Timeline(ticks, tick, end_tick, np.ones(len(shown), bool))
     groups_are_closed = only_entries_are_keyframes and bool((order[entries] == entries).all())
-    is_simple = groups_are_closed and not is_hidden.any() and not parser.parameters_changed
+    # A seek to a keyframe's display time must not reach the next keyframe's decoding time.
+    seeks_are_exact = (
+        len(np.unique(np.diff(ticks))) == 1 and (dts[entries[1:]] > pts[entries[:-1]]).all()
+    )
+    is_uniform = not is_hidden.any() and not parser.parameters_changed
+    is_simple = bool(groups_are_closed and seeks_are_exact and is_uniform)
     return Packets(pts, disposable, entries, shown, timeline, is_simple)

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import av
 from av.video.frame import PictureType
+from av.video.stream import VideoStream
 
 from tapjepa.extract.video.clock import Clock
 from tapjepa.extract.video.container import Video
@@ -31,6 +33,7 @@ class Playback:
     """The frames of a video in the order of display, each as soon as the decoder gives it.
 
     A packet is a fault only if the decoder says so. One that merely gives no frame is not.
+    Nor is a copy that was cut between two keyframes damaged: it shows nothing until the next.
     """
 
     def __init__(self, video: Video, beat: Heartbeat) -> None:
@@ -50,23 +53,30 @@ class Playback:
             length = clock.length(decoded.frame)
             yield Played(tick, tick + max(length, clock.step), decoded, self._judge(decoded))
             due, slack = tick + length, length // 2
-        if decoded and clock.packets_end > due + slack and self._may_have_lost_frames(decoded):
-            yield Played(due, clock.packets_end, None, is_intact=False)
+        if (
+            decoded
+            and clock.last_packet_tick >= due - slack
+            and self._may_have_lost_frames(decoded)
+        ):
+            yield Played(due, max(due, clock.last_packet_tick) + length, None, is_intact=False)
 
     def _frames(self) -> Iterator[Decoded]:
         decoder, parser = Decoder(self._video.stream), unit_parser(self._video.stream)
-        has_begun = False
+        first_keyframe = None
         for number, packet in enumerate(self._video.packets()):
             self._beat()
             self._clock.see(packet)
             if parser and parser.promise(memoryview(packet)).is_disposable:
                 self._disposable.append(number)
-            has_begun |= packet.is_keyframe
+            if first_keyframe is None:
+                # Some decoders would draw the frames before it on grey.
+                if not packet.is_keyframe:
+                    continue
+                first_keyframe = packet
             try:
                 yield from decoder.decode(packet, number)
             except Undecodable:
-                # A recording that joins a stream between two keyframes is not damaged.
-                if has_begun:
+                if not _is_shown_before(packet, first_keyframe):
                     self._note_fault(number)
         yield from decoder.drain()
 
@@ -91,3 +101,7 @@ class Playback:
         if frame.is_corrupt:
             self._note_fault(packet)
         return not frame.is_corrupt and all(fault > packet for fault in self._unhealed)
+
+
+def _is_shown_before(packet: "av.Packet[VideoStream]", other: "av.Packet[VideoStream]") -> bool:
+    return packet.pts is not None and other.pts is not None and packet.pts < other.pts
