@@ -75,6 +75,8 @@ def installed(kernels):
         stack.enter_context(mock.patch.object(Kernels, "active", kernels))
         for owner, replacements in _replacements(kernels).items():
             stack.enter_context(mock.patch.multiple(owner, **replacements))
+        stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+        torch.set_autocast_dtype("cuda", torch.float16)
         with _Functions(), _Operations():
             yield Gpu(kernels.card, True, timeline.waits)
         timeline.finish(timeline.everything())
@@ -86,6 +88,11 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if Kernels.active is None:
             return op(*args, **kwargs or {})
+        # Inference mode skips the step that takes `to`, `item` and `linear` apart into kernels.
+        if torch.is_inference_mode_enabled():
+            with self:
+                if (result := op.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         return Kernels.active.run(op, args, kwargs or {})
 
 

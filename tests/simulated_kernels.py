@@ -5,7 +5,7 @@ works without a driver.
 """
 
 import functools
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils._mode_utils import no_dispatch
@@ -140,13 +140,15 @@ class Kernels:
         if torch.Tag.inplace_view in op.tags:
             with no_dispatch():
                 return return_and_correct_aliasing(op, args, kwargs, args[0])
-        if not op.is_view:
-            read = [tensor.untyped_storage() for tensor in given.values()]
-            written = _written(op, args, kwargs) + _tensors(result)
-            self.timeline.launch(op, read, [tensor.untyped_storage() for tensor in written])
+        if op.is_view:
+            # A view is an inference tensor exactly if its base is.
+            with torch.inference_mode(False) if _leaves_inference(args[0]) else nullcontext():
+                return tree_map_only(torch.Tensor, GpuTensor, result)
+        read = [tensor.untyped_storage() for tensor in given.values()]
+        written = _written(op, args, kwargs) + _tensors(result)
+        self.timeline.launch(op, read, [tensor.untyped_storage() for tensor in written])
         if _reads_values(op, args, kwargs):
             self.timeline.wait(str(op), self.timeline.current.after)
-        given = {} if op.is_view else given
         return tree_map_only(
             torch.Tensor, lambda t: given[id(t)] if id(t) in given else GpuTensor(t), result
         )
@@ -223,6 +225,10 @@ def pin(tensor):
 def is_pinned(tensor):
     """Whether `pin` was called on this tensor or on another view of its memory."""
     return hasattr(tensor.untyped_storage(), "page_locked")
+
+
+def _leaves_inference(base):
+    return torch.is_inference_mode_enabled() and not base.is_inference()
 
 
 def _blank_on_host(tensor):

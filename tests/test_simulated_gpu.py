@@ -221,10 +221,19 @@ def test_autocast_follows_cudas_rules_also_when_a_layer_is_recomputed(h100, dtyp
     assert gradients[0].dtype == torch.float32
 
 
+def test_inference_mode_follows_the_same_rules(h100):
+    network, expected = small_network().cuda(), small_network()(torch.tensor(VALUES))
+    with torch.inference_mode():
+        logits = network(on_gpu()[None])[0]
+        with never_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
+            logits[0].item()
+        torch.testing.assert_close(logits.cpu(), expected)
+
+
 def test_the_older_card_overflows_in_fp16_and_has_no_bf16():
     with simulated_gpu(T4):
         x = on_gpu()[None] * 200
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast("cuda"):
             assert (x @ x.T).isinf().item()
         with torch.autocast("cuda", torch.bfloat16), pytest.raises(RuntimeError, match="bf16"):
             x @ x.T
