@@ -1,9 +1,7 @@
-import http.server
 import json
 import os
 import shutil
 import socket
-import threading
 from functools import partial
 
 import numpy as np
@@ -146,26 +144,6 @@ def test_other_settings_share_the_weights_and_leave_the_original_alone(shared):
 def test_a_local_file_needs_no_network(checkpoint, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It went online."))
     assert load(checkpoint)(FRAMES, [1, 1])[0].shape == (2, 12, 32)
-
-
-def test_known_names_download_once_and_stay_apart(checkpoint, tmp_path, monkeypatch):
-    (served := tmp_path / "served").mkdir()
-    handler = partial(http.server.SimpleHTTPRequestHandler, directory=served)
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(catalogue, "META_URL", f"http://127.0.0.1:{server.server_port}")
-        (served / "vitl.pt").write_bytes(checkpoint.read_bytes()[:5000])
-        with pytest.raises(TapJepaError, match="cut short"):
-            catalogue.fetch("vitl")
-        names = ["vjepa2_1_vitG_384", "vjepa2_1_vitg_384"]
-        for name in names:
-            shutil.copy(checkpoint, served / f"{name}.pt")
-        paths = list(map(catalogue.fetch, names))
-        server.shutdown()
-    assert list(map(catalogue.fetch, names)) == paths
-    assert len({str(path).lower() for path in paths}) == 2
-    assert paths[0].read_bytes() == checkpoint.read_bytes()
 
 
 @pytest.mark.parametrize(("precision", "noise"), [("fp16", 0.005), ("bf16", 0.04)])

@@ -2,28 +2,41 @@
 
 import re
 import zipfile
-from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.console import say
 from tapjepa.core.system.locks import locked
+from tapjepa.extract.backbone.download import download
+from tapjepa.extract.backbone.hub import fetch_from_hub
 
 META_URL = "https://dl.fbaipublicfiles.com/vjepa2"
-RELEASED_WIDTHS = {
-    "vjepa2_1_vitG_384": 1664,
-    "vjepa2_1_vitg_384": 1408,
-    "vjepa2_1_vitl_dist_vitG_384": 1024,
-    "vjepa2_1_vitb_dist_vitG_384": 768,
-    "vitl": 1024,
-    "vith": 1280,
-    "vitg": 1408,
-    "vitg-384": 1408,
+
+
+class Release(NamedTuple):
+    """A released model: its encoder's width and MLP's width, and its version of V-JEPA."""
+
+    width: int
+    hidden: int
+    kind: Literal["2", "2.1", "distilled"]
+
+
+RELEASES = {
+    "vjepa2_1_vitG_384": Release(1664, 8192, "2.1"),
+    "vjepa2_1_vitg_384": Release(1408, 6144, "2.1"),
+    "vjepa2_1_vitl_dist_vitG_384": Release(1024, 4096, "distilled"),
+    "vjepa2_1_vitb_dist_vitG_384": Release(768, 3072, "distilled"),
+    "vitl": Release(1024, 4096, "2"),
+    "vith": Release(1280, 5120, "2"),
+    "vitg": Release(1408, 6144, "2"),
+    "vitg-384": Release(1408, 6144, "2"),
 }
 
 
 class Size(NamedTuple):
+    """The numbers of blocks and of attention heads that go with a released width."""
+
     depth: int
     heads: int
 
@@ -39,26 +52,31 @@ PREDICTOR_WIDTH, PREDICTOR_HEADS = 384, 12
 TAPS = {12: (2, 5, 8, 11), 24: (5, 11, 17, 23), 40: (9, 19, 29, 39), 48: (11, 23, 37, 47)}
 
 
-def released_width(checkpoint: str) -> int | None:
-    """The encoder's width, where the name alone tells it, so that planning needs no download."""
+def released(checkpoint: str) -> Release | None:
+    """The model that a name or an id stands for, so that planning needs no download."""
     if Path(checkpoint).exists():
         return None
     if match := re.match(r"facebook/vjepa2-(vit[lhg])-", checkpoint):
-        return RELEASED_WIDTHS[match[1]]
-    return RELEASED_WIDTHS.get(checkpoint.removesuffix(".pt"))
+        return RELEASES[match[1]]
+    return RELEASES.get(checkpoint.removesuffix(".pt"))
+
+
+def released_width(checkpoint: str) -> int | None:
+    """The encoder's width, where the name alone tells it."""
+    return release.width if (release := released(checkpoint)) else None
 
 
 def fetch(checkpoint: str) -> Path:
     """The local file or folder of a path, a released name or a Hugging Face id."""
     if checkpoint and Path(checkpoint).exists():
         return Path(checkpoint)
-    if (name := checkpoint.removesuffix(".pt")) in RELEASED_WIDTHS:
+    if (name := checkpoint.removesuffix(".pt")) in RELEASES:
         return _fetch_from_meta(name)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", checkpoint) and name == checkpoint:
-        return _fetch_from_hub(checkpoint)
+        return fetch_from_hub(checkpoint)
     raise TapJepaError(
         f"No checkpoint {checkpoint}. Give a .pt file, a folder, a Hugging Face id or one of "
-        f"{', '.join(RELEASED_WIDTHS)}."
+        f"{', '.join(RELEASES)}."
     )
 
 
@@ -66,35 +84,21 @@ def _fetch_from_meta(name: str) -> Path:
     import torch.hub
 
     # The width keeps vitG and vitg apart on disks that ignore case.
-    path = Path(torch.hub.get_dir()) / "tapjepa" / f"{name}-{RELEASED_WIDTHS[name]}.pt"
+    path = Path(torch.hub.get_dir()) / "tapjepa" / f"{name}-{RELEASES[name].width}.pt"
     if path.exists():
         return path
-    url, partial = f"{META_URL}/{name}.pt", path.with_suffix(".download")
+    url = f"{META_URL}/{name}.pt"
     with locked(path.with_suffix(".lock"), f"downloading {name}"):
         if not path.exists():
             say(f"Downloading {url} to {path}")
-            advice = "Try again, or fetch it yourself and set backbone.checkpoint to the file."
-            try:
-                torch.hub.download_url_to_file(url, str(partial))
-            except (OSError, HTTPException) as error:
-                raise TapJepaError(f"Cannot download {url}: {error}. {advice}") from error
-            if not zipfile.is_zipfile(partial):
-                partial.unlink()
-                raise TapJepaError(f"The download of {url} was cut short. {advice}")
-            partial.replace(path)
+            unchecked = path.with_suffix(".unchecked")
+            if not unchecked.exists():
+                download(url, unchecked, "set TORCH_HOME to a folder on another disk")
+            if not zipfile.is_zipfile(unchecked):
+                unchecked.unlink()
+                raise TapJepaError(
+                    f"{url} was cut short, or a proxy sent something else. Try again, or fetch "
+                    "it yourself and set backbone.checkpoint to the file."
+                )
+            unchecked.replace(path)
     return path
-
-
-def _fetch_from_hub(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    for name in ("config.json", "model.safetensors"):
-        # A cached file needs no network, and cannot change under a run that is being resumed.
-        path = try_to_load_from_cache(repository, name)
-        if not isinstance(path, str):
-            try:
-                path = hf_hub_download(repository, name)
-            except (OSError, ValueError) as error:
-                cause = str(error).splitlines()[0]
-                raise TapJepaError(f"Cannot fetch {name} of {repository}: {cause}") from error
-    return Path(str(path)).parent

@@ -1,26 +1,29 @@
 """Reading Meta's and Hugging Face's checkpoints into one set of tensors, under Meta's names."""
 
 import hashlib
-import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from numcodecs import CRC32C
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from tapjepa.core.errors import TapJepaError
+from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.system.files import read_json
 from tapjepa.extract.backbone.catalogue import fetch
+from tapjepa.extract.backbone.hub import CONFIG, weight_files
+from tapjepa.extract.backbone.tensor_files import map_safetensors, map_torch_file
 
 _UNUSED = re.compile(
     r"(predictor_)?pos_embed|img_mod_embed|(patch_embed_img|predictor_proj_context)\..*"
 )
+_WRAPPERS = re.compile(r"^((module|backbone|vjepa2|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+"""What data-parallel training, Meta's wrappers, a classifier and `torch.compile` add to names."""
+_CLASSIFIER = ("pooler.", "classifier.")
 _HUB_NAMES = {
     "encoder.embeddings.patch_embeddings.": "encoder.patch_embed.",
     "encoder.layer.": "encoder.blocks.",
@@ -35,13 +38,17 @@ _HUB_NAMES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Tensors are mapped, not read, and named `encoder.*` or `predictor.*`."""
+    """A backbone's weights, named `encoder.*` or `predictor.*`, and its Hugging Face config.
+
+    The tensors are read-only views of the file. Copy one before changing it.
+    """
 
     path: Path
     tensors: dict[str, Tensor]
     config: dict[str, Any]
 
     def shape(self, name: str) -> torch.Size:
+        """The shape of a tensor that must be there."""
         if name not in self.tensors:
             raise TapJepaError(f"{self.path} lacks the tensor {name}.")
         return self.tensors[name].shape
@@ -52,7 +59,7 @@ class Checkpoint:
         return max((int(m[1]) + 1 for m in map(pattern.match, self.tensors) if m), default=0)
 
     def digest(self) -> str:
-        """Depends on the weights alone, not on the file's name, format or other contents."""
+        """A hash of the weights alone, whatever the file's name, format or other contents."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             checksum = CRC32C.checksum(tensor.detach().float().contiguous().numpy().ravel())
@@ -61,41 +68,51 @@ class Checkpoint:
 
 
 def open_checkpoint(checkpoint: str) -> Checkpoint:
+    """The checkpoint at a path, or that of a released name or a Hugging Face id."""
     path = fetch(checkpoint)
-    try:
-        return _open_hub_folder(path) if path.is_dir() else _open_meta_file(path)
-    except pickle.UnpicklingError as error:
-        raise TapJepaError(f"{path} holds pickled code, which is never run.") from error
-    except (RuntimeError, SafetensorError, OSError) as error:
-        cause = str(error).split(". ")[0]
-        raise TapJepaError(f"{path} is not a whole checkpoint ({cause}). Fetch it again.") from None
+    if path.is_dir():
+        return _open_hub_folder(path)
+    return Checkpoint(path, map_torch_file(path, partial(_meta_weights, path)), {})
 
 
-def _open_meta_file(path: Path) -> Checkpoint:
-    content = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    keys = content if isinstance(content, Mapping) else {}
-    encoder = "target_encoder" if "target_encoder" in keys else "ema_encoder"
-    if encoder not in keys or "predictor" not in keys:
-        raise TapJepaError(f"{path} needs `predictor`, and `target_encoder` or `ema_encoder`.")
+def _meta_weights(path: Path, content: Any) -> dict[str, Tensor]:
+    parts = content if isinstance(content, Mapping) else {}
+    encoder = parts.get("target_encoder", parts.get("ema_encoder"))
+    networks = {"encoder": encoder, "predictor": parts.get("predictor")}
     tensors = {}
-    for network, key in (("encoder", encoder), ("predictor", "predictor")):
-        for name, tensor in content[key].items():
-            name = name.removeprefix("module.").removeprefix("backbone.")
+    for network, weights in networks.items():
+        if not isinstance(weights, Mapping):
+            raise TapJepaError(f"{path} needs `predictor`, and `target_encoder` or `ema_encoder`.")
+        for key, tensor in weights.items():
+            name = _WRAPPERS.sub("", str(key))
+            if not isinstance(tensor, Tensor):
+                raise TapJepaError(f"{path} has {network}.{name}, which is not a tensor.")
             if not _UNUSED.fullmatch(name):
                 tensors[f"{network}.{name}"] = tensor
-    return Checkpoint(path, tensors, {})
+    return tensors
 
 
 def _open_hub_folder(folder: Path) -> Checkpoint:
+    files = weight_files(folder)
+    if missing := [path.name for path in (folder / CONFIG, *files) if not path.exists()]:
+        raise TapJepaError(
+            f"{folder} lacks {first_few(missing)}. Give a folder that `save_pretrained` wrote "
+            "with safetensors, or a .pt file itself."
+        )
+    if not isinstance(config := read_json(folder / CONFIG), dict):
+        raise TapJepaError(f"{folder / CONFIG} is not a model's configuration.")
     tensors = {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        for theirs, ours in _HUB_NAMES.items():
-            name = name.replace(theirs, ours)
-        tensors[name] = tensor
+    for file in files:
+        for key, tensor in map_safetensors(file).items():
+            name = _WRAPPERS.sub("", key)
+            for theirs, ours in _HUB_NAMES.items():
+                name = name.replace(theirs, ours)
+            if not name.startswith(_CLASSIFIER):
+                tensors[name] = tensor
     for index, token in enumerate(tensors.pop("predictor.embeddings.mask_tokens", ())):
         tensors[f"predictor.mask_tokens.{index}"] = token
     for query in [name for name in tensors if ".attn.query." in name]:
         parts = [query.replace("query", part) for part in ("query", "key", "value")]
         if all(part in tensors for part in parts):
             tensors[query.replace("query", "qkv")] = torch.cat([tensors.pop(p) for p in parts])
-    return Checkpoint(folder, tensors, read_json(folder / "config.json"))
+    return Checkpoint(folder, tensors, config)
