@@ -11,6 +11,7 @@ from tapjepa.core.recipe import BackboneSettings
 from tapjepa.core.store.layout import Layout
 from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.checkpoints import Checkpoint
+from tapjepa.extract.backbone.cost import clip_flops
 from tapjepa.extract.backbone.model import Backbone, target_slice
 from tapjepa.extract.backbone.networks import Networks
 from tapjepa.extract.backbone.timing import clips_per_second
@@ -51,19 +52,6 @@ def random_checkpoint(architecture: Architecture) -> Checkpoint:
         for name, tensor in shapes.items()
     }
     return Checkpoint(Path("random"), tensors, {})
-
-
-def clip_flops(shape: Shape) -> float:
-    """The products that a clip needs. Work that can be skipped is not counted."""
-    architecture, layout = ARCHITECTURES[shape.model], shape.layout
-
-    def blocks(stack: Stack, depth: int, tokens: int) -> float:
-        return depth * tokens * stack.width * (8 * stack.width + 4 * stack.hidden + 4 * tokens)
-
-    encoder, predictor = architecture.encoder, architecture.predictor
-    return blocks(encoder, encoder.depth, layout.encoder_tokens) + blocks(
-        predictor, predictor.depth - 1, layout.tokens
-    )
 
 
 @functools.cache
@@ -121,14 +109,15 @@ def measure(setup: Setup) -> list[Row]:
     shapes = [Shape("ViT-L", 8, 96), Shape("ViT-L", 8, 256), Shape("ViT-L", 32, 256)]
     for shape in [*shapes[2:], PAPER] if setup.on_gpu else shapes:
         ours, peer = our_rate(setup, shape), peer_rate(setup, shape)
+        flops = clip_flops(ARCHITECTURES[shape.model], shape.frames, shape.resolution)
         rows.append(
             {
                 "shape": str(shape),
                 "ours, clips/s": ours,
                 "peer, clips/s": peer,
                 "ours / peer": round(ours / peer, 2),
-                "limit, clips/s": limit / clip_flops(shape),
-                "share of limit": f"{ours * clip_flops(shape) / limit:.0%}",
+                "limit, clips/s": limit / flops,
+                "share of limit": f"{ours * flops / limit:.0%}",
                 "matrix TFLOP/s": limit / 1e12,
             }
         )

@@ -1,7 +1,7 @@
 """The sizes of a backbone, read from its weights."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tapjepa.core.errors import TapJepaError
 from tapjepa.extract.backbone.catalogue import (
@@ -11,11 +11,16 @@ from tapjepa.extract.backbone.catalogue import (
     TAPS,
     Size,
 )
-from tapjepa.extract.backbone.checkpoints import Checkpoint
+
+# Planning uses these sizes, and should not wait for torch to be imported.
+if TYPE_CHECKING:
+    from tapjepa.extract.backbone.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
 class Stack:
+    """The sizes of one network's blocks. `hidden` is the width inside the MLP."""
+
     width: int
     hidden: int
     depth: int
@@ -24,6 +29,8 @@ class Stack:
 
 @dataclass(frozen=True)
 class Architecture:
+    """A backbone's sizes. A predictor that `joins_taps` reads four of the encoder's blocks."""
+
     encoder: Stack
     predictor: Stack
     version_2_1: bool
@@ -33,11 +40,12 @@ class Architecture:
 
     @property
     def distilled(self) -> bool:
-        """A distilled predictor aims at its teacher's tokens, not at its own encoder's."""
+        """Whether the predictor aims at a teacher's tokens, not at its own encoder's."""
         return self.version_2_1 and not self.joins_taps
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, heads: int | None, predictor_heads: int | None) -> Self:
+    def of(cls, checkpoint: "Checkpoint", heads: int | None, predictor_heads: int | None) -> Self:
+        """The sizes of these weights. Head counts are needed where no config or release tells."""
         version_2_1 = checkpoint.count("encoder.norms_block") > 0
         joins_taps = checkpoint.count("predictor.predictor_embed") > 0
         released = {PREDICTOR_WIDTH: Size(24 if joins_taps else 12, PREDICTOR_HEADS)}
@@ -67,7 +75,7 @@ class Architecture:
 
 
 def _stack(
-    checkpoint: Checkpoint,
+    checkpoint: "Checkpoint",
     blocks: str,
     released: dict[int, Size],
     least_depth: int,

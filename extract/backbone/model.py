@@ -25,6 +25,7 @@ from tapjepa.core.recipe import BackboneSettings, Precision, Recipe, Rescale
 from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES
 from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.checkpoints import Checkpoint, open_checkpoint
+from tapjepa.extract.backbone.cost import extraction_bytes
 from tapjepa.extract.backbone.networks import (
     Networks,
     RunBlock,
@@ -37,8 +38,6 @@ from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN
 
 WEIGHTS_KEY = "the digest of backbone.checkpoint"
 DEFAULT_FPS = 8
-MOST_MEMORY_FOR_WEIGHTS = 1 / 3
-"""The fraction of a GPU up to which the weights that redo an overflow stay on it."""
 
 
 class Backbone:
@@ -129,7 +128,8 @@ class Backbone:
     def redo_overflow(self, frames: Tensor, gap_seconds: float, fps: float = DEFAULT_FPS) -> Tensor:
         """The tokens [N, D], in `redo_precision`, of a clip [T, H, W, 3] that overflowed fp16."""
         if self.precision == "fp16":
-            tokens = self._tokens(*self._redo_networks(), frames[None], [gap_seconds], fps)[0]
+            networks, run = self._redo_networks(frames)
+            tokens = self._tokens(networks, run, frames[None], [gap_seconds], fps)[0]
             if tokens.isfinite().all():
                 return tokens
         raise TapJepaError(f"{self.checkpoint.path} gives non-finite tokens. Is it damaged?")
@@ -148,14 +148,15 @@ class Backbone:
             )
         return self._loaded[precision]
 
-    def _redo_networks(self) -> tuple[Networks, RunBlock]:
+    def _redo_networks(self, frames: Tensor) -> tuple[Networks, RunBlock]:
         """A second copy of the weights where there is ample room; otherwise a block at a time."""
         dtype = DTYPES[self.redo_precision]
         if self.device.type == "cuda":
             parameters = sum(tensor.numel() for tensor in self.checkpoint.tensors.values())
-            both_copies = parameters * (DTYPES[self.precision].itemsize + dtype.itemsize)
+            one_clip = extraction_bytes(self.architecture, len(frames), max(frames.shape[1:3]), 1)
             total = torch.cuda.get_device_properties(self.device).total_memory
-            if both_copies > MOST_MEMORY_FOR_WEIGHTS * total:
+            # The other half is left for batches of several clips, and for probes.
+            if one_clip + parameters * dtype.itemsize > total / 2:
                 return stream_networks(
                     self.checkpoint, self.architecture, dtype, self.device, self._run_block
                 )
