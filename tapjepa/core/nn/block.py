@@ -29,6 +29,7 @@ class Projection(nn.Linear):
     """A linear layer that casts its input to the precision in which its weights are held."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """The product, in autocast's precision where that is on."""
         if not torch.is_autocast_enabled(x.device.type):
             x = x.to(self.weight.dtype)
         return F.linear(x, self.weight, self.bias)
@@ -43,6 +44,7 @@ class Mlp(nn.Module):
         self.fc2 = Projection(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Tokens [..., D] give their updates [..., D]."""
         out: Tensor = self.fc2(F.gelu(self.fc1(x)))
         return out
 
@@ -57,6 +59,7 @@ class Attention(nn.Module):
         self.proj = Projection(width, width)
 
     def forward(self, x: Tensor, rotation: Rotation | None, first_query: int) -> Tensor:
+        """Tokens [B, N, D] give the updates [B, N - first_query, D] of the last ones."""
         qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.unbind(2)
         if rotation is not None:
