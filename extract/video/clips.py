@@ -1,12 +1,11 @@
 """Cutting all the clips that are wanted from a video, in one forward pass."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
 
 from tapjepa.core.errors import VideoError, first_few
 from tapjepa.extract.video.augment import Augmentation, Pixels, evaluation_pixels
@@ -98,23 +97,26 @@ def _one_pass(
         for frame in set(pick.frames):
             users[frame].append(number)
     frames = sorted(users)
-    unfinished: dict[int, tuple[Pixels, Callable[[Image.Image], Pixels]]] = {}
+    unfinished: dict[int, tuple[Pixels, Augmentation | None]] = {}
     for frame, image in zip(frames, reader.read(frames), strict=True):
+        # Evaluation views that overlap, as in a scan of a whole video, share their crops.
+        evaluation_crop = cache(partial(evaluation_pixels, image))
         for number in users.pop(frame):
             order, pick = orders[number], picks[number]
             if number not in unfinished:
                 shape = (len(pick.frames), order.resolution, order.resolution, 3)
-                unfinished[number] = np.empty(shape, np.uint8), _transform(order)
-            pixels, transform = unfinished[number]
-            pixels[np.equal(pick.frames, frame)] = transform(image)
+                unfinished[number] = np.empty(shape, np.uint8), _augmentation(order)
+            pixels, augment = unfinished[number]
+            crop = augment(image) if augment else evaluation_crop(order.resolution)
+            pixels[np.equal(pick.frames, frame)] = crop
             if frame == pick.frames[-1]:
                 del unfinished[number]
                 times = [reader.timeline.seconds(shown) for shown in pick.frames]
                 yield number, Clip(order.key, pixels, times, pick.stand_ins)
 
 
-def _transform(order: Order[Key]) -> Callable[[Image.Image], Pixels]:
+def _augmentation(order: Order[Key]) -> Augmentation | None:
     if order.augmentation_seed is None:
-        return partial(evaluation_pixels, resolution=order.resolution)
+        return None
     rng = np.random.default_rng(order.augmentation_seed)
     return Augmentation(rng, order.resolution, order.may_flip)

@@ -1,5 +1,6 @@
 """FFmpeg's decoder, with each frame traced to the packet that it came from."""
 
+from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -52,6 +53,12 @@ class Decoder:
             return []
         finally:
             self._context.flush_buffers()
+
+    def reread_header(self) -> None:
+        """Give the decoder the stream's own settings again."""
+        if header := self._context.extradata:
+            with suppress(Undecodable):
+                self._send(av.Packet(header))
 
     def _send(self, packet: "av.Packet[VideoStream] | None") -> list[VideoFrame]:
         try:

@@ -69,7 +69,7 @@ class DecordReader:
         with open_video(self.fallback.path) as (_, stream):
             most = max(1, BURST_BYTES // (3 * stream.width * stream.height))
         try:
-            with _beating_while_reading(self.fallback.beat):
+            with _beating_while_reading(self.fallback.beat), _watching_stderr():
                 video = decord.VideoReader(str(self.fallback.path), num_threads=1)
             if len(video) != len(self.timeline.ticks):
                 return

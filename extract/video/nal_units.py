@@ -15,6 +15,10 @@ class Syntax(NamedTuple):
 
 H264 = Syntax(slices=range(1, 6), entries=(5,), parameter_sets=frozenset({7, 8}))
 HEVC = Syntax(slices=range(32), entries=(19, 20, 21), parameter_sets=frozenset({32, 33, 34}))
+B_SLICE_STARTS = frozenset(
+    byte for byte in range(256) if f"{byte:08b}".startswith(("1010", "100111"))
+)
+"""An H.264 picture's first slice begins with the Golomb codes of 0 and its type: 1 or 6 for B."""
 
 
 class Promise(NamedTuple):
@@ -55,7 +59,7 @@ class UnitParser:
                     return Promise(is_entry)
                 is_reference = packet[start] >> 5 != 0
                 is_disposable = kind == 1 and not is_reference and not carried
-                return Promise(is_entry, is_disposable, _is_b_slice(packet[start + 1]))
+                return Promise(is_entry, is_disposable, packet[start + 1] in B_SLICE_STARTS)
         return Promise()
 
 
@@ -72,8 +76,3 @@ def unit_parser(stream: VideoStream) -> UnitParser | None:
     is_framed = len(header) > length_field and header[0] == 1
     has_four_byte_lengths = is_framed and header[length_field] & 3 == 3
     return UnitParser(syntax, header) if has_four_byte_lengths else None
-
-
-def _is_b_slice(first_byte: int) -> bool:
-    """A picture's first slice begins with the Golomb codes of 0 and of its type: 1 or 6 for B."""
-    return f"{first_byte:08b}".startswith(("1010", "100111"))

@@ -11,8 +11,9 @@ from PIL import Image
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.container import open_video, tick_seconds
+from tapjepa.extract.video.damage import LONGEST_REORDERING
 from tapjepa.extract.video.display import Display
-from tapjepa.extract.video.playback import LONGEST_REORDERING, Playback
+from tapjepa.extract.video.playback import Playback
 from tapjepa.extract.video.timeline import Heartbeat, Timeline, require_few_faults
 
 
@@ -49,7 +50,7 @@ def _play_through(path: Path, beat: Heartbeat, until_ns: int | None) -> Timeline
             beyond += played.tick > last_tick
             if beyond > LONGEST_REORDERING:
                 break
-        require_few_faults(playback.faults, max(len(rows), video.stream.frames))
+        require_few_faults(playback.damage.faults, max(len(rows), video.stream.frames))
     if not rows:
         raise VideoError("has no decodable frame")
     ticks, packets, is_intact = np.array(rows, np.int64).T
