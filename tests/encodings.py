@@ -1,6 +1,7 @@
 """Videos in many containers, codecs and encoder settings, and what a plain decode of each shows."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import dropwhile
@@ -46,6 +47,8 @@ class Encoding:
     hidden_slots: int = 0
     """What an edit list hides."""
     muxing: dict = field(default_factory=dict)
+    prepare: Callable = lambda stream: None
+    """Called with the stream before anything is written."""
     sound_lead: Fraction | None = None
     """By how many seconds the sound starts before the picture."""
 
@@ -54,6 +57,7 @@ class Encoding:
         tick, lead = 1 / Fraction(self.rate), int((self.sound_lead or 0) * self.rate)
         with av.open(path, "w", options=self.muxing) as container:
             stream = container.add_stream(self.codec, self.rate)
+            self.prepare(stream)
             split = self.resized_from or len(self.slots)
             packets = self._encode(stream.codec_context, self.size, range(split), picture)
             if self.resized_from:
@@ -101,6 +105,12 @@ def x264(params="", **more):
     return Encoding(options={"preset": "veryfast", "crf": "16", "x264-params": params}, **more)
 
 
+def x265(params="", **more):
+    """The same in HEVC."""
+    params = f"keyint=24:min-keyint=24:scenecut=0:{QUIET_X265}:{params}".rstrip(":")
+    return Encoding(codec="libx265", options={"preset": "ultrafast", "x265-params": params}, **more)
+
+
 def drawn(seed):
     """A random encoding."""
     rng = random.Random(seed)
@@ -131,7 +141,7 @@ def drawn(seed):
     elif cut == "edit list" and suffix in ("mp4", "mov"):
         encoding.hidden_slots = rng.randint(1, 20)
     elif suffix == "mp4" and rng.random() < 0.3:
-        encoding.muxing = {"movflags": "frag_keyframe+empty_moov"}
+        encoding.muxing = {"movflags": rng.choice(["frag_keyframe+empty_moov", "faststart"])}
     return encoding
 
 

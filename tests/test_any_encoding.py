@@ -16,13 +16,10 @@ from tapjepa.extract.video.clips import Order, cut_clips
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.stream import stream_frames
 from tests.encodings import Trickle, drawn, plain_decode
+from tests.videos import idle
 
 CONTAINER_TICK = 0.0021
 """Two roundings to the coarsest time base, which is a millisecond. A frame lasts 16 or more."""
-
-
-def idle():
-    pass
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TAPJEPA_TEST_ENCODINGS", 70))))
@@ -62,7 +59,8 @@ def test_every_reader_gives_the_frames_of_a_plain_decode(tmp_path, seed):
         assert clip.stand_in_frames == 0
 
     index_is_last = encoding.suffix in ("mp4", "mov", "3gp") and not encoding.muxing
-    streamed = list(stream_frames(path if index_is_last else Trickle(path.read_bytes(), 1000)))
+    pipe = Trickle(path.read_bytes(), most=rng.choice([7, 100, 4096]))
+    streamed = list(stream_frames(path if index_is_last else pipe))
     # MPEG-PS stamps few frames, and FFmpeg rounds the times between otherwise in a pipe.
     rounding = 0.0005 if encoding.suffix == "mpg" else 0
     piped = [*(frame.seconds for frame in streamed), streamed[-1].end_seconds]

@@ -5,16 +5,21 @@ import itertools
 import sys
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 
 from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video import clips, decord_reader
+from tapjepa.extract.video.augment import evaluation_pixels
 from tapjepa.extract.video.decord_reader import DecordReader
+from tapjepa.extract.video.plain_reader import PlainReader
+from tapjepa.extract.video.seeking_reader import SeekingReader
 from tapjepa.extract.video.sources import Source
 from tests import videos
-from tests.videos import number_in, steady, write_video
+from tests.encodings import Encoding, x264, x265
+from tests.videos import idle, number_in, steady, write_video
 
 RATES = [Fraction(30000, 1001), Fraction(48000, 1001), 50, Fraction(60000, 1001), 90]
 # 2.001 and 3.002 put the last instant exactly on a frame at the NTSC rates; 2.14 does at 50 fps.
@@ -29,7 +34,7 @@ def cut(source, starts=STARTS, use_decord=True, augmented=False):
         instants = [last_ns - k * 125_000_000 for k in range(7, -1, -1)]
         seed = np.random.SeedSequence(row) if augmented else None
         orders.append(clips.Order(row, instants, 112, seed))
-    found = clips.cut_clips(source, orders, use_decord, lambda: None)
+    found = clips.cut_clips(source, orders, use_decord, idle)
     return sorted(found, key=lambda clip: clip.key)
 
 
@@ -92,14 +97,161 @@ def test_time_starts_with_the_picture_unless_the_sound_is_earlier(tmp_path):
     assert_exact(write_video(tmp_path / "v.mp4", late, extras=True), late, starts=STARTS[2:])
 
 
+@pytest.mark.parametrize(
+    ("suffix", "lead", "first_frame_ns"),
+    [("mp4", Fraction(1, 2), 500_000_000), ("ts", Fraction(16, 30), 533_333_334)],
+)
+def test_a_view_that_ends_before_the_first_picture_has_no_frame(
+    tmp_path, suffix, lead, first_frame_ns
+):
+    x264(suffix=suffix, rate=30, sound_lead=lead).write(path := tmp_path / f"v.{suffix}")
+    starts = [
+        "1.2",
+        *(1 + Fraction(first_frame_ns + ns, 10**9) for ns in (-1, 0)),
+        2 + lead + Fraction(1, 100),
+    ]
+    early, just_before, just_then, later = cut(Source("v", path, "video"), starts)
+    assert (early, just_before) == (clips.NoFrame(0, first_frame_ns), (1, first_frame_ns))
+    assert just_then.frame_times == [float(lead)] * 8
+    assert [number_in(frame) for frame in later.pixels] == [4, 7, 11, 15, 19, 22, 26, 30]
+
+
+SIX_SECONDS = range(150)
+UNUSUAL = {
+    "intra-refresh-mp4": x264("intra-refresh=1:bframes=0", size=(1280, 64), slots=SIX_SECONDS),
+    "intra-refresh-mkv": x264("intra-refresh=1:bframes=0", suffix="mkv", slots=SIX_SECONDS),
+    "b-frames-h264-avi": x264("bframes=3:b-adapt=0", suffix="avi", slots=SIX_SECONDS),
+    "b-frames-mpeg4-avi": Encoding("avi", "mpeg4", {"bf": "2"}, slots=SIX_SECONDS),
+    "mpg": Encoding("mpg", "mpeg2video", slots=SIX_SECONDS),
+    "wmv": Encoding("wmv", "wmv2", slots=SIX_SECONDS),
+    "flv": x264(suffix="flv", slots=SIX_SECONDS),
+    "MTS": x264(suffix="MTS", slots=SIX_SECONDS),
+    "3gp": x264(suffix="3gp", slots=SIX_SECONDS),
+    "av1": Encoding("mkv", "libsvtav1", {"preset": "12"}, slots=SIX_SECONDS),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_streams_give_their_frames_with_no_stand_in(tmp_path, name):
+    encoding = UNUSUAL[name]
+    margin = (encoding.size[0] - videos.WIDTH) // 2
+    encoding.write(
+        path := tmp_path / f"v.{encoding.suffix}",
+        lambda number: np.pad(videos.numbered(number), ((0, 0), (margin, margin), (0, 0))),
+    )
+    assert_exact(path, steady(25, 6))
+
+
+@pytest.mark.parametrize("b_frames", [0, 2])
+def test_frames_that_an_avi_drops_bring_no_later_frame_forward(tmp_path, b_frames):
+    slots = [*range(60), *range(80, 150)]
+    Encoding("avi", "mpeg4", {"bf": str(b_frames)}, slots=slots).write(path := tmp_path / "v.avi")
+    assert_exact(path, [Fraction(slot, 25) for slot in slots])
+
+
+def test_frames_dropped_after_an_avis_first_bring_no_later_frame_forward(tmp_path):
+    def pause_after_the_first(packets):
+        for packet in packets[1:]:
+            packet.pts, packet.dts = packet.pts + 9, packet.dts + 9
+        return packets
+
+    encoding = Encoding("avi", "mpeg4", {"bf": "2"}, slots=SIX_SECONDS)
+    encoding.write(path := tmp_path / "v.avi", edit=pause_after_the_first)
+    assert_exact(path, [0, *steady(25, 7)[10:]])
+
+
+@pytest.mark.parametrize("encoding", [x264, x265])
+def test_an_mp4_with_the_false_times_of_an_avi_is_played_in_order(tmp_path, encoding):
+    def in_decoding_order(packets):
+        for number, packet in enumerate(packets):
+            packet.pts = packet.dts = number
+        return packets
+
+    path = tmp_path / "v.mp4"
+    encoding("bframes=3:b-adapt=0:open-gop=0", slots=SIX_SECONDS).write(
+        path, edit=in_decoding_order
+    )
+    assert_exact(path, steady(25, 6))
+
+
+def test_of_two_frames_with_one_time_the_later_is_shown(tmp_path):
+    def repeat(packets):
+        packets[50].pts = packets[50].dts = 49
+        return packets
+
+    path = tmp_path / "v.webm"
+    Encoding("webm", "libvpx", {"deadline": "realtime"}, slots=SIX_SECONDS).write(path, edit=repeat)
+    times = steady(25, 6)
+    times[50] = times[49]
+    assert_exact(path, times, starts=[*STARTS, "2.97"])
+
+
+def test_recordings_joined_end_to_end_play_one_after_the_other(tmp_path):
+    x264(suffix="ts", slots=range(75)).write(first := tmp_path / "1.ts")
+    x264(suffix="ts", slots=range(75)).write(
+        second := tmp_path / "2.ts", lambda n: videos.numbered(75 + n)
+    )
+    (path := tmp_path / "v.ts").write_bytes(first.read_bytes() + second.read_bytes())
+    assert_exact(path, steady(25, 6))
+
+
+def test_a_size_that_is_announced_only_once_holds_after_a_seek(tmp_path):
+    def announce_once(packets):
+        for packet in [packet for packet in packets[31:] if packet.is_keyframe]:
+            bare = av.Packet(bytes(packet)[bytes(packet).index(b"\0\0\1\x65") :])
+            bare.pts, bare.dts, bare.is_keyframe = packet.pts, packet.dts, True
+            packets[packets.index(packet)] = bare
+        return packets
+
+    x264(resized_from=30).write(path := tmp_path / "v.mp4", edit=announce_once)
+    (image,) = Source("v", path, "video").open(idle).read([90])
+    assert image.size == (64, 96)
+    assert number_in(evaluation_pixels(image.resize((96, 64)), 112)) == 90
+
+
+@pytest.mark.parametrize(
+    ("encoding", "reader"),
+    [
+        (x264(), SeekingReader),
+        (x264(suffix="mkv"), SeekingReader),
+        (x265(), SeekingReader),
+        (x264(hidden_slots=5), SeekingReader),
+        (x264("open-gop=1:b-adapt=0:keyint=22:min-keyint=22"), PlainReader),
+        (x264("interlaced=1"), PlainReader),
+    ],
+    ids=["mp4", "mkv", "hevc", "edit-list", "open-groups", "interlaced"],
+)
+def test_only_proved_streams_are_read_by_seeking(tmp_path, encoding, reader):
+    encoding.write(path := tmp_path / f"v.{encoding.suffix}")
+    assert type(Source("v", path, "video").open(idle, use_decord=False)) is reader
+
+
+def test_a_plain_reader_stops_soon_after_the_last_instant(tmp_path):
+    x264(suffix="avi", slots=range(500)).write(path := tmp_path / "v.avi")
+    packets = []
+    order = clips.Order(0, [10**9], 112)
+    (clip,) = clips.cut_clips(Source("v", path, "video"), [order], True, lambda: packets.append(1))
+    assert number_in(clip.pixels[0]) == 25
+    assert len(packets) < 100
+
+
 def test_decord_reads_plain_files_with_pyavs_pixels(tmp_path, monkeypatch):
     pytest.importorskip("decord")
     source = Source("v", write_video(tmp_path / "v.mp4", steady(50, 5)), "video")
     monkeypatch.setattr(decord_reader, "BURST_BYTES", 100_000)
-    reader, frames = source.open(lambda: None), [0, 1, 5, 23, 24, 25, 26, 27, 28, 29, 140, 249]
+    reader, frames = source.open(idle), [0, 1, 5, 23, 24, 25, 26, 27, 28, 29, 140, 249]
     assert isinstance(reader, DecordReader)
     assert np.array_equal(list(reader.read(frames)), list(reader.fallback.read(frames)))
     assert reader.trusted
+
+
+def test_variable_rates_with_b_frames_are_kept_from_decord(tmp_path):
+    slots = np.cumsum([0, *np.random.default_rng(0).choice([1, 1, 2, 5], 99)]).tolist()
+    x264("bframes=3:b-adapt=0:keyint=5:min-keyint=5", slots=slots).write(path := tmp_path / "v.mp4")
+    reader = Source("v", path, "video").open(idle)
+    for frame in range(0, 100, 3):
+        (image,) = reader.read([frame])
+        assert number_in(evaluation_pixels(image, 112)) == frame
 
 
 def test_pyav_serves_when_decord_is_absent(tmp_path, monkeypatch):
@@ -163,3 +315,48 @@ def test_an_earlier_frame_stands_in_for_an_undecodable_one(tmp_path, frame, part
     for index in range(0, len(starts), 9):
         (alone,) = cut(Source("v", path, "video"), [starts[index]], use_decord=False)
         assert np.array_equal(alone.pixels, found[index].pixels)
+
+
+DAMAGEABLE = {
+    "open-groups": x264("open-gop=1:b-adapt=0:keyint=22:min-keyint=22", slots=SIX_SECONDS),
+    "mpeg4": Encoding("mp4", "mpeg4", {"g": "24"}, slots=SIX_SECONDS),
+    "vp9": Encoding("mp4", "libvpx-vp9", {"g": "24", "deadline": "realtime"}, slots=SIX_SECONDS),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "frame", "part", "lost"),
+    [
+        ("open-groups", 48, slice(None), range(45, 66)),
+        ("open-groups", 48, slice(12, None), range(45, 66)),
+        ("open-groups", 45, slice(7, None), [45]),
+        ("mpeg4", 48, slice(12, None), range(48, 72)),
+        ("mpeg4", 49, slice(4, 9), range(49, 72)),
+        ("vp9", 50, slice(None), range(50, 72)),
+        ("vp9", 149, slice(None), [149]),
+    ],
+)
+def test_in_a_plain_decode_damage_costs_only_what_may_depend_on_it(
+    tmp_path, name, frame, part, lost
+):
+    DAMAGEABLE[name].write(path := tmp_path / "v.mp4")
+    videos.damage_packet(path, frame, part)
+    orders = [clips.Order(n, [n * 40_000_000], 112) for n in range(40, 150)]
+    for clip in clips.cut_clips(Source("v", path, "video"), orders, True, idle):
+        assert number_in(clip.pixels[0]) == (lost[0] - 1 if clip.key in lost else clip.key)
+        assert clip.stand_in_frames == (clip.key in lost)
+
+
+def test_a_damaged_first_keyframe_is_not_taken_for_a_late_picture(tmp_path):
+    x264().write(path := tmp_path / "v.mp4")
+    videos.damage_packet(path, 0)
+    with pytest.raises(VideoError, match=r"no decodable frame up to 0\.500 s"):
+        cut(Source("v", path, "video"), ["1.5"])
+
+
+def test_a_video_with_many_faults_is_bad(tmp_path):
+    Encoding("mov", "mjpeg", pixel_format="yuvj420p").write(path := tmp_path / "v.mov")
+    for frame in range(10, 32, 2):
+        videos.damage_packet(path, frame)
+    with pytest.raises(VideoError, match="11 undecodable packets"):
+        cut(Source("v", path, "video"), ["3"])

@@ -56,6 +56,10 @@ def write_video(
     return path
 
 
+def idle():
+    """A heartbeat that no one listens to."""
+
+
 def steady(fps, seconds):
     return [index / Fraction(fps) for index in range(round(seconds * fps))]
 

@@ -27,6 +27,7 @@ SIGNATURES = {
 }
 """FFmpeg's names for the containers that are read, and how each usually begins."""
 SIGNATURE_BYTES = 16
+READ_BYTES = 32_768
 CONTAINER_NAMES = "MP4, MOV, 3GP, MKV, WebM, AVI, MPEG-TS, MPEG-PS, WMV and FLV"
 PLAYLIST = re.compile(rb"#EXTM3U|ffconcat|\[playlist|v=0\s|<\?xml|<MPD")
 CODEC_DELAY_SECONDS = Fraction(1, 10)
@@ -88,7 +89,10 @@ def open_video(source: Path | BinaryIO) -> Iterator[Video]:
 
 
 def open_container(
-    file: str | BinaryIO | io.RawIOBase, format_name: str | None = None, **options: str
+    file: str | BinaryIO | io.RawIOBase,
+    format_name: str | None = None,
+    read_bytes: int = READ_BYTES,
+    **options: str,
 ) -> InputContainer:
     """A container of a kind that is read. None of those kinds opens another file or a host."""
     options |= {"format_whitelist": ",".join(SIGNATURES), "protocol_whitelist": "file"}
@@ -96,7 +100,7 @@ def open_container(
     strict_about_tags = hasattr(InputContainer, "metadata_errors")
     leniency: dict[str, Any] = {"metadata_errors": "ignore"} if strict_about_tags else {}
     container: InputContainer = av.open(
-        file, "r", format_name, container_options=options, **leniency
+        file, "r", format_name, container_options=options, buffer_size=read_bytes, **leniency
     )
     # FFmpeg would read ahead for them, and with B-frames they would be wrong.
     container.flags &= ~MAKE_UP_DISPLAY_TIMES

@@ -9,6 +9,7 @@ from av.container import InputContainer
 
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.container import (
+    READ_BYTES,
     SIGNATURE_BYTES,
     Video,
     format_of,
@@ -19,7 +20,7 @@ from tapjepa.extract.video.container import (
 
 PROBE_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5)
 """How much of a stream FFmpeg may study. Each is tried only if the one before was too little."""
-BOXES_SEARCHED_BYTES = 2**20
+MAX_INDEX_BYTES = 200_000_000
 
 
 class _Pipe(io.RawIOBase):
@@ -45,7 +46,7 @@ class _Pipe(io.RawIOBase):
 
     def peek(self, start: int, size: int) -> bytes:
         """These bytes, or fewer if the stream ends before them."""
-        while len(self._recorded) < start + size and (chunk := self._receive(size + start)):
+        while len(self._recorded) < start + size and (chunk := self._receive(READ_BYTES)):
             self._recorded += chunk
         return bytes(self._recorded[start : start + size])
 
@@ -62,14 +63,14 @@ def open_pipe(file: BinaryIO) -> Iterator[Video]:
         raise VideoError("is empty")
     # FFmpeg would wait for kilobytes to recognise the container.
     format_name = format_of(head)
-    if format_name == "mov":
-        _require_index_first(pipe)
+    # In an MP4's index FFmpeg steps back, which in a pipe it can do only within one read.
+    read_bytes = READ_BYTES + (_receive_index(pipe) if format_name == "mov" else 0)
     with naming_refusals(head):
         for seconds in PROBE_SECONDS:
             pipe.rewind()
             microseconds = str(round(seconds * 10**6))
             container = open_container(
-                pipe, format_name, analyzeduration=microseconds, fpsprobesize="0"
+                pipe, format_name, read_bytes, analyzeduration=microseconds, fpsprobesize="0"
             )
             if _has_met_every_stream(container) or seconds == PROBE_SECONDS[-1]:
                 break
@@ -85,16 +86,18 @@ def _has_met_every_stream(container: InputContainer) -> bool:
     return has_picture and all(sound.start_time is not None for sound in container.streams.audio)
 
 
-def _require_index_first(pipe: _Pipe) -> None:
+def _receive_index(pipe: _Pipe) -> int:
+    """Wait for all of an MP4's index, and give the number of bytes up to its end."""
     at = 0
-    while at < BOXES_SEARCHED_BYTES:
-        box = pipe.peek(at, 8)
+    while at < MAX_INDEX_BYTES and len(box := pipe.peek(at, 8)) == 8:
         size, kind = int.from_bytes(box[:4]), box[4:]
         if kind == b"mdat":
             raise VideoError(
                 "is an MP4 with its index at the end, which cannot be read from a pipe. Give the "
                 "file's path, or send it as `ffmpeg -i FILE -c copy -f matroska -` does"
             )
-        if kind == b"moov" or size < len(box) or not box:
-            return
-        at += size
+        at += max(size, len(box))
+        if kind == b"moov" and at < MAX_INDEX_BYTES:
+            pipe.peek(at - 1, 1)
+            return at
+    raise VideoError("is truncated or is not a video (an MP4 with no index)")
