@@ -19,7 +19,7 @@ CODECS = {
     "webm": ["libvpx", "libvpx-vp9"],
     "avi": ["libx264", "libx264", "mpeg4", "mpeg4", "mjpeg", "msmpeg4"],
     "ts": ["libx264", "libx264", "libx265", "mpeg2video"],
-    "mpg": ["mpeg1video", "mpeg2video"],
+    "mpg": ["mpeg1video", "mpeg2video", "libx264"],
     "wmv": ["wmv2", "mpeg4"],
     "flv": ["libx264", "flv"],
 }
@@ -118,7 +118,8 @@ def drawn(seed):
     codec, count = rng.choice(CODECS[suffix]), rng.randint(30, 90)
     if codec == "libx264" and rng.random() < 0.25:
         count += 200
-    options = _drawn_options(rng, codec)
+    # Around H.264's B-frames, FFmpeg's MPEG-PS writer gives pictures each other's stamps.
+    options = _drawn_options(rng, codec, may_reorder=(suffix, codec) != ("mpg", "libx264"))
     encoding = Encoding(suffix, codec, options, rng.choice(RATES), range(count))
     encoding.size = rng.choice([(96, 64), (96, 64), (128, 72), (114, 64), (104, 66)])
     if codec == "mjpeg":
@@ -145,9 +146,9 @@ def drawn(seed):
     return encoding
 
 
-def _drawn_options(rng, codec):
+def _drawn_options(rng, codec, may_reorder):
     distance, b_frames = rng.choice([1, 5, 8, 12, 24, 60, 250]), rng.choice([0, 1, 2, 3, 7])
-    options = {"g": str(distance)}
+    options, b_frames = {"g": str(distance)}, b_frames if may_reorder else 0
     shared = f"bframes={b_frames}:b-adapt={rng.randint(0, 1)}:ref={rng.randint(1, 6)}"
     shared += f":open-gop={int(rng.random() < 0.3)}:repeat-headers={int(rng.random() < 0.3)}"
     if codec == "libx264":

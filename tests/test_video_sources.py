@@ -96,9 +96,9 @@ def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
     assert number_at(chosen(tmp_path), 1) == 25
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi", "mpg"])
 def test_a_video_must_have_its_listed_length_within_a_fifth_of_a_second(tmp_path, suffix):
-    x264(suffix=suffix).write(path := tmp_path / f"cam.{suffix}")
+    x264("bframes=0", suffix=suffix).write(path := tmp_path / f"cam.{suffix}")
     for seconds in 3.85, 4.15:
         assert chosen(tmp_path, info=VideoInfo(seconds, 25.0)).path == path
     for seconds in 3.75, 4.25, 4.9:

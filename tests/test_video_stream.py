@@ -88,6 +88,13 @@ def test_a_pipe_has_the_clock_of_the_file_whenever_the_sound_starts(tmp_path, su
     assert seconds[0] == pytest.approx(lead, abs=0.03)
 
 
+def test_a_stream_that_turns_up_late_does_no_harm(tmp_path):
+    x264(suffix="ts").write(silent := tmp_path / "1.ts")
+    x264(suffix="ts", sound_lead=0).write(with_sound := tmp_path / "2.ts")
+    frames = stream_frames(Trickle(silent.read_bytes() + with_sound.read_bytes()))
+    assert list(map(number_of, frames)) == [*range(100), *range(100)]
+
+
 def test_an_mp4_with_its_index_at_the_end_needs_a_file(tmp_path):
     x264().write(path := tmp_path / "v.mp4")
     with pytest.raises(VideoError, match="index at the end, which cannot be read from a pipe"):

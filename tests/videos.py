@@ -37,7 +37,8 @@ def write_video(
     with av.open(path, "w", format="mp4", options={"movflags": "faststart"}) as container:
         rate = 1 / Fraction(times[1] - times[0])
         stream = container.add_stream(codec, rate, options, time_base=tick)
-        stream.height, stream.width, _ = np.rot90(picture(0), -rotation // 90).shape
+        encoder = stream.codec_context
+        encoder.height, encoder.width, _ = np.rot90(picture(0), -rotation // 90).shape
         if rotation:
             stream.set_display_rotation(rotation)
         if extras:

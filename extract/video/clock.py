@@ -7,7 +7,7 @@ from av.video.stream import VideoStream
 from tapjepa.extract.video.container import Video, tick_seconds
 
 WITHOUT_DISPLAY_TIMES = ("avi", "asf")
-WITH_FEW_DISPLAY_TIMES = ("mpeg",)
+WITH_GUESSED_DISPLAY_TIMES = (("mpeg", "mpeg1video"), ("mpeg", "mpeg2video"))
 RESTART_SECONDS = 1
 """Stamps that go back further than this belong to a second recording, joined on."""
 
@@ -23,7 +23,8 @@ class Clock:
     def __init__(self, video: Video) -> None:
         self._video = video
         self._has_no_display_times = video.format_name in WITHOUT_DISPLAY_TIMES
-        self._by_release = self._has_no_display_times or video.format_name in WITH_FEW_DISPLAY_TIMES
+        kind = video.format_name, video.stream.codec_context.name
+        self._by_release = self._has_no_display_times or kind in WITH_GUESSED_DISPLAY_TIMES
         self._restart_ticks = round(RESTART_SECONDS / tick_seconds(video.stream))
         self._lowest_pts: int | None = None
         self._highest_pts: int | None = None
@@ -39,10 +40,12 @@ class Clock:
         """Take note of a packet, before it is decoded."""
         if self._has_no_display_times:
             packet.pts = packet.dts
-        if packet.dts is not None:
-            if self._packet_dts is not None and (gap := packet.dts - self._packet_dts) > 0:
-                self._shortest_gap = min(gap, self._shortest_gap or gap)
-            self._packet_dts = packet.dts
+        if packet.dts is not None and self._packet_dts is not None:
+            gap = packet.dts - self._packet_dts
+            self._shortest_gap = (
+                min(gap, self._shortest_gap or gap) if gap > 0 else self._shortest_gap
+            )
+        self._packet_dts = packet.dts
         if (pts := packet.pts) is not None:
             if not packet.is_discard:
                 self._lowest_pts = pts if self._lowest_pts is None else min(pts, self._lowest_pts)

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -46,9 +46,17 @@ class Video(NamedTuple):
         """The container's key in `SIGNATURES`."""
         return self.container.format.name.split(",")[0]
 
-    def packets(self) -> Iterator["av.Packet[VideoStream]"]:
+    @property
+    def pixels(self) -> int:
+        """How many pixels a frame has, by the header."""
+        return self.stream.codec_context.width * self.stream.codec_context.height
+
+    def packets(self, of_every_stream: bool = False) -> Iterator["av.Packet[Any]"]:
         """The picture's packets, from where the container now stands."""
-        return (packet for packet in self.container.demux(self.stream) if packet.size)
+        packets = self.container.demux() if of_every_stream else self.container.demux(self.stream)
+        # PyAV raises this after the last packet if a stream turned up late, as in broadcasts.
+        with suppress(IndexError):
+            yield from (packet for packet in packets if packet.size)
 
     def zero_tick(self, picture_start: int) -> int:
         """The stamp at which a player's clock starts.
@@ -114,7 +122,7 @@ def video_in(container: InputContainer) -> Video:
         raise VideoError("has no video stream")
     if not stream.codec_context:
         raise VideoError("uses a codec that FFmpeg cannot decode; convert it to H.264")
-    require_frame_size(stream.width, stream.height)
+    require_frame_size(stream.codec_context.width, stream.codec_context.height)
     return Video(container, stream)
 
 

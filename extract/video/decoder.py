@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 from av.video.frame import VideoFrame
@@ -60,7 +60,7 @@ class Decoder:
             with suppress(Undecodable):
                 self._send(av.Packet(header))
 
-    def _send(self, packet: "av.Packet[VideoStream] | None") -> list[VideoFrame]:
+    def _send(self, packet: "av.Packet[Any] | None") -> list[VideoFrame]:
         try:
             return self._context.decode(packet)
         except av.error.MemoryError:

@@ -28,11 +28,11 @@ def suits_decord(reader: SeekingReader) -> bool:
     if not reader.packets.is_simple or not importlib.util.find_spec("decord"):
         return False
     with open_video(reader.path) as video:
-        container, stream = video
-        is_plain_h264 = stream.codec_context.name == "h264" and stream.pix_fmt in EIGHT_BIT_420
+        container, stream, codec = *video, video.stream.codec_context
+        is_plain_h264 = codec.name == "h264" and codec.pix_fmt in EIGHT_BIT_420
         is_plain_mp4 = video.format_name == "mov" and len(container.streams.video) == 1
         has_every_packet = stream.frames == len(reader.packets.pts)
-        is_small = stream.width * stream.height <= MAX_PIXELS
+        is_small = video.pixels <= MAX_PIXELS
         if not (is_plain_h264 and is_plain_mp4 and has_every_packet and is_small):
             return False
         first = next(iter(Playback(video, reader.beat)), None)
@@ -66,8 +66,8 @@ class DecordReader:
     def _read_until_doubt(self, frames: Sequence[int]) -> Iterator[Image.Image]:
         import decord
 
-        with open_video(self.fallback.path) as (_, stream):
-            most = max(1, BURST_BYTES // (3 * stream.width * stream.height))
+        with open_video(self.fallback.path) as opened:
+            most = max(1, BURST_BYTES // (3 * opened.pixels))
         try:
             with _beating_while_reading(self.fallback.beat), _watching_stderr():
                 video = decord.VideoReader(str(self.fallback.path), num_threads=1)

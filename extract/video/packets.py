@@ -78,7 +78,8 @@ def _scan(video: Video, parser: UnitParser, beat: Heartbeat) -> Packets | None:
     if not len(shown) or 0 not in entries or pts[shown[0]] < pts[0]:
         return None
 
-    may_reorder = video.stream.has_b_frames if parser.syntax is HEVC else is_b_frame.any()
+    codec = video.stream.codec_context
+    may_reorder = codec.has_b_frames if parser.syntax is HEVC else is_b_frame.any()
     stamps_ignore_reordering = may_reorder and (np.diff(pts) > 0).all()
     stamps_are_distinct = (np.diff(pts[order]) > 0).all()
     follows_all_earlier = (np.maximum.accumulate(pts)[entries] == pts[entries]).all()

@@ -82,7 +82,8 @@ def open_pipe(file: BinaryIO) -> Iterator[Video]:
 
 def _has_met_every_stream(container: InputContainer) -> bool:
     """The clock depends on when the sound starts, and the decoder on the picture's header."""
-    has_picture = any(stream.codec_context and stream.format for stream in container.streams.video)
+    codecs = (stream.codec_context for stream in container.streams.video)
+    has_picture = any(codec and codec.format for codec in codecs)
     return has_picture and all(sound.start_time is not None for sound in container.streams.audio)
 
 

@@ -68,10 +68,13 @@ def _indexed_spans(video: Video, path: Path) -> dict[int, Span]:
 def _scanned_spans(video: Video, beat: Heartbeat) -> dict[int, Span]:
     ticks: dict[int, tuple[int, int]] = {}
     blanks = []
-    for packet in video.container.demux():
+    for packet in video.packets(of_every_stream=True):
         beat()
         stamp = packet.dts if packet.pts is None else packet.pts
-        if packet.size and stamp is not None:
+        if stamp is None and packet.stream_index in ticks:
+            # MPEG-PS stamps only some packets. The others follow on.
+            stamp = ticks[packet.stream_index][1]
+        if stamp is not None:
             start, end = ticks.get(packet.stream_index, (stamp, stamp))
             ticks[packet.stream_index] = min(start, stamp), max(end, stamp + (packet.duration or 0))
             if packet.stream_index == video.stream.index:
