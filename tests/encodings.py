@@ -1,6 +1,7 @@
 """Videos in many containers, codecs and encoder settings, and what a plain decode of each shows."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import dropwhile
@@ -18,7 +19,7 @@ CODECS = {
     "webm": ["libvpx", "libvpx-vp9"],
     "avi": ["libx264", "libx264", "mpeg4", "mpeg4", "mjpeg", "msmpeg4"],
     "ts": ["libx264", "libx264", "libx265", "mpeg2video"],
-    "mpg": ["mpeg1video", "mpeg2video"],
+    "mpg": ["mpeg1video", "mpeg2video", "libx264"],
     "wmv": ["wmv2", "mpeg4"],
     "flv": ["libx264", "flv"],
 }
@@ -46,6 +47,8 @@ class Encoding:
     hidden_slots: int = 0
     """What an edit list hides."""
     muxing: dict = field(default_factory=dict)
+    prepare: Callable = lambda stream: None
+    """Called with the stream before anything is written."""
     sound_lead: Fraction | None = None
     """By how many seconds the sound starts before the picture."""
 
@@ -54,6 +57,7 @@ class Encoding:
         tick, lead = 1 / Fraction(self.rate), int((self.sound_lead or 0) * self.rate)
         with av.open(path, "w", options=self.muxing) as container:
             stream = container.add_stream(self.codec, self.rate)
+            self.prepare(stream)
             split = self.resized_from or len(self.slots)
             packets = self._encode(stream.codec_context, self.size, range(split), picture)
             if self.resized_from:
@@ -101,6 +105,12 @@ def x264(params="", **more):
     return Encoding(options={"preset": "veryfast", "crf": "16", "x264-params": params}, **more)
 
 
+def x265(params="", **more):
+    """The same in HEVC."""
+    params = f"keyint=24:min-keyint=24:scenecut=0:{QUIET_X265}:{params}".rstrip(":")
+    return Encoding(codec="libx265", options={"preset": "ultrafast", "x265-params": params}, **more)
+
+
 def drawn(seed):
     """A random encoding."""
     rng = random.Random(seed)
@@ -108,7 +118,8 @@ def drawn(seed):
     codec, count = rng.choice(CODECS[suffix]), rng.randint(30, 90)
     if codec == "libx264" and rng.random() < 0.25:
         count += 200
-    options = _drawn_options(rng, codec)
+    # Around H.264's B-frames, FFmpeg's MPEG-PS writer gives pictures each other's stamps.
+    options = _drawn_options(rng, codec, may_reorder=(suffix, codec) != ("mpg", "libx264"))
     encoding = Encoding(suffix, codec, options, rng.choice(RATES), range(count))
     encoding.size = rng.choice([(96, 64), (96, 64), (128, 72), (114, 64), (104, 66)])
     if codec == "mjpeg":
@@ -131,13 +142,13 @@ def drawn(seed):
     elif cut == "edit list" and suffix in ("mp4", "mov"):
         encoding.hidden_slots = rng.randint(1, 20)
     elif suffix == "mp4" and rng.random() < 0.3:
-        encoding.muxing = {"movflags": "frag_keyframe+empty_moov"}
+        encoding.muxing = {"movflags": rng.choice(["frag_keyframe+empty_moov", "faststart"])}
     return encoding
 
 
-def _drawn_options(rng, codec):
+def _drawn_options(rng, codec, may_reorder):
     distance, b_frames = rng.choice([1, 5, 8, 12, 24, 60, 250]), rng.choice([0, 1, 2, 3, 7])
-    options = {"g": str(distance)}
+    options, b_frames = {"g": str(distance)}, b_frames if may_reorder else 0
     shared = f"bframes={b_frames}:b-adapt={rng.randint(0, 1)}:ref={rng.randint(1, 6)}"
     shared += f":open-gop={int(rng.random() < 0.3)}:repeat-headers={int(rng.random() < 0.3)}"
     if codec == "libx264":

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -27,6 +27,7 @@ SIGNATURES = {
 }
 """FFmpeg's names for the containers that are read, and how each usually begins."""
 SIGNATURE_BYTES = 16
+READ_BYTES = 32_768
 CONTAINER_NAMES = "MP4, MOV, 3GP, MKV, WebM, AVI, MPEG-TS, MPEG-PS, WMV and FLV"
 PLAYLIST = re.compile(rb"#EXTM3U|ffconcat|\[playlist|v=0\s|<\?xml|<MPD")
 CODEC_DELAY_SECONDS = Fraction(1, 10)
@@ -45,9 +46,17 @@ class Video(NamedTuple):
         """The container's key in `SIGNATURES`."""
         return self.container.format.name.split(",")[0]
 
-    def packets(self) -> Iterator["av.Packet[VideoStream]"]:
+    @property
+    def pixels(self) -> int:
+        """How many pixels a frame has, by the header."""
+        return self.stream.codec_context.width * self.stream.codec_context.height
+
+    def packets(self, of_every_stream: bool = False) -> Iterator["av.Packet[Any]"]:
         """The picture's packets, from where the container now stands."""
-        return (packet for packet in self.container.demux(self.stream) if packet.size)
+        packets = self.container.demux() if of_every_stream else self.container.demux(self.stream)
+        # PyAV raises this after the last packet if a stream turned up late, as in broadcasts.
+        with suppress(IndexError):
+            yield from (packet for packet in packets if packet.size)
 
     def zero_tick(self, picture_start: int) -> int:
         """The stamp at which a player's clock starts.
@@ -88,7 +97,10 @@ def open_video(source: Path | BinaryIO) -> Iterator[Video]:
 
 
 def open_container(
-    file: str | BinaryIO | io.RawIOBase, format_name: str | None = None, **options: str
+    file: str | BinaryIO | io.RawIOBase,
+    format_name: str | None = None,
+    read_bytes: int = READ_BYTES,
+    **options: str,
 ) -> InputContainer:
     """A container of a kind that is read. None of those kinds opens another file or a host."""
     options |= {"format_whitelist": ",".join(SIGNATURES), "protocol_whitelist": "file"}
@@ -96,7 +108,7 @@ def open_container(
     strict_about_tags = hasattr(InputContainer, "metadata_errors")
     leniency: dict[str, Any] = {"metadata_errors": "ignore"} if strict_about_tags else {}
     container: InputContainer = av.open(
-        file, "r", format_name, container_options=options, **leniency
+        file, "r", format_name, container_options=options, buffer_size=read_bytes, **leniency
     )
     # FFmpeg would read ahead for them, and with B-frames they would be wrong.
     container.flags &= ~MAKE_UP_DISPLAY_TIMES
@@ -110,7 +122,7 @@ def video_in(container: InputContainer) -> Video:
         raise VideoError("has no video stream")
     if not stream.codec_context:
         raise VideoError("uses a codec that FFmpeg cannot decode; convert it to H.264")
-    require_frame_size(stream.width, stream.height)
+    require_frame_size(stream.codec_context.width, stream.codec_context.height)
     return Video(container, stream)
 
 
