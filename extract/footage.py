@@ -1,69 +1,92 @@
 """Clips and stills from a single video, at times that the user chooses."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from tapjepa.core.data.windows import EVALUATION, EVALUATION_GAP_NS, SECOND_NS, View
+from tapjepa.core.data.tables import MAX_SECONDS
+from tapjepa.core.data.windows import SECOND_NS, ClipId, Window, to_ns
 from tapjepa.core.errors import TapJepaError, VideoError
-from tapjepa.core.recipe import Recipe
-from tapjepa.extract.orders import Clip, cut_clips
+from tapjepa.extract.orders import Cutter
+from tapjepa.extract.video.clips import Clip, NoFrame, cut_from
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.timeline import DamageFound, Heartbeat
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
-MAX_SECONDS = 360_000
 STILL_SIZE = (320, 240)
 
-T = TypeVar("T")
+
+class Footage:
+    """One open video, frame folder or tar. It is decoded in this process, so it opens at once."""
+
+    def __init__(self, path: Path, fps: float | None = None) -> None:
+        if not path.exists():
+            raise TapJepaError(f"{path} does not exist.")
+        self.path = path
+        if path.is_dir():
+            source = Source(path.name, path, "folder", fps=fps)
+        elif path.suffix.lower() == ".tar":
+            source = Source(path.stem, path, "tar", fps=fps)
+        elif fps is None:
+            source = Source(path.stem, path, "video")
+        else:
+            raise TapJepaError(f"{path} has its own frame times. A rate is given only for images.")
+        with naming(path):
+            if source.kind == "video":
+                source.require_whole(_no_heartbeat)
+            self._reader = source.open(_no_heartbeat, use_decord=False)
+        timeline = self._reader.timeline
+        self.end_seconds, self.first_frame_ns = timeline.end_seconds, timeline.first_frame_ns
+        self.last_frame_ns = math.ceil(int(timeline.ticks[-1]) * timeline.tick_seconds * SECOND_NS)
+
+    def clips(self, cutter: Cutter, wanted: Sequence[ClipId]) -> Iterator[Clip[ClipId]]:
+        """The pixels of these clips, about in the order of their cut-offs."""
+        with naming(self.path):
+            for result in cut_from(self._reader, list(map(cutter.order, wanted))):
+                if isinstance(result, NoFrame):
+                    seconds = result.first_frame_ns / SECOND_NS
+                    raise VideoError(f"shows nothing until {seconds:.3f} s, after {result.key}")
+                yield result
 
 
-def source_at(path: Path) -> Source:
-    if not path.exists():
-        raise TapJepaError(f"{path} does not exist.")
-    if path.is_dir():
-        return Source(path.name, path, "folder")
-    return Source(path.stem, path, "tar" if path.suffix.lower() == ".tar" else "video")
+@contextmanager
+def naming(video: object) -> Iterator[None]:
+    """Put a video's name before what is said to be wrong with it."""
+    try:
+        yield
+    except VideoError as error:
+        raise VideoError(f"{video} {error}.") from None
 
 
-def start_ns(seconds: float) -> int:
-    if not EVALUATION_GAP_NS / SECOND_NS <= seconds <= MAX_SECONDS:
+def _no_heartbeat() -> None:
+    pass
+
+
+def start_ns(seconds: float, window: Window) -> int:
+    """The nanoseconds of a time at which a user says that an action starts."""
+    gap = window.gap_ns / SECOND_NS
+    if not gap <= seconds <= MAX_SECONDS:
         raise TapJepaError(
-            f"An action's start must be from 1 to {MAX_SECONDS:,} s, not {seconds:g}: "
-            "the model watches only until 1 s before it."
+            f"An action's start must be from {gap:g} to {MAX_SECONDS:,} s, not {seconds:g}: "
+            f"the model watches only until {gap:g} s before it."
         )
-    return round(seconds * SECOND_NS)
-
-
-def duration_seconds(source: Source) -> float:
-    (seconds,) = _in_a_worker(source, partial(_duration, source))
-    return seconds
-
-
-def clips_before(source: Source, starts_ns: Sequence[int], recipe: Recipe) -> Iterator[Clip]:
-    """Evaluation views, in any order. A view's row is its place in `starts_ns`."""
-    views = [
-        View("test", row, EVALUATION, f"the clip for {start / SECOND_NS:g} s", "", start)
-        for row, start in enumerate(starts_ns)
-    ]
-    return _in_a_worker(source, partial(cut_clips, source, views, recipe, True))
+    return to_ns(seconds)
 
 
 def jpeg_stills(source: Source, instants_ns: Sequence[int]) -> list[bytes]:
-    """Small pictures of rising instants. One past the video's end shows its last frame."""
-    return list(_in_a_worker(source, partial(_stills, source, instants_ns)))
+    """Small pictures of rising instants, or none if the source cannot give them.
 
-
-def _duration(source: Source, beat: Heartbeat) -> Iterator[float]:
-    if source.kind == "video":
-        source.require_whole(beat)
-    yield source.open(beat, use_decord=False).timeline.end_seconds
+    An instant past the video's end shows its last frame.
+    """
+    stills = list(run_tasks([Task(source.video_id, partial(_stills, source, instants_ns))], 1))
+    return [] if any(isinstance(s, Failure) for s in stills) else stills  # type: ignore[return-value]
 
 
 def _stills(source: Source, instants_ns: Sequence[int], beat: Heartbeat) -> Iterator[bytes]:
-    reader = source.open(beat, use_decord=False)
+    reader = source.open(beat, use_decord=False, until_ns=instants_ns[-1])
     end_ns = int(reader.timeline.end_tick * reader.timeline.tick_seconds * SECOND_NS)
     frames = reader.timeline.pick([min(instant, end_ns) for instant in instants_ns]).frames
     distinct = sorted(set(frames))
@@ -75,10 +98,3 @@ def _stills(source: Source, instants_ns: Sequence[int], beat: Heartbeat) -> Iter
         images[frame].thumbnail(STILL_SIZE)
         images[frame].save(jpeg := io.BytesIO(), "JPEG", quality=80)
         yield jpeg.getvalue()
-
-
-def _in_a_worker(source: Source, run: Callable[[Heartbeat], Iterator[T]]) -> Iterator[T]:
-    for result in run_tasks([Task(source.video_id, run)], workers=1):
-        if isinstance(result, Failure):
-            raise VideoError(f"{source.path} {result.cause}.")
-        yield result

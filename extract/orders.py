@@ -3,38 +3,32 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from tapjepa.core.data.windows import EVALUATION, SECOND_NS, View, gap_ns, instants_ns
-from tapjepa.core.recipe import Recipe
-from tapjepa.extract.video import clips
-from tapjepa.extract.video.augment import Pixels
+from tapjepa.core.data.windows import ClipId, Window, clip_seed
+from tapjepa.extract.video.clips import Clip, NoFrame, Order, cut_clips
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.timeline import Heartbeat
 
 
 @dataclass(frozen=True)
-class Clip:
-    view: View
-    pixels: Pixels
-    gap_seconds: float
-    frame_times: list[float]
-    stand_in_frames: int
+class Cutter:
+    """What a decoding worker needs to know of a recipe."""
 
+    window: Window
+    resolution: int
+    may_flip: bool
+    use_decord: bool = True
 
-def cut_clips(
-    source: Source, views: Sequence[View], recipe: Recipe, use_decord: bool, beat: Heartbeat
-) -> Iterator[Clip]:
-    orders, gaps = [], {}
-    for view in views:
-        gaps[view] = gap_ns(recipe.cache.seed, view.narration_id, view.draw)
-        instants = instants_ns(view.start_ns - gaps[view], recipe.clip.frames)
+    def cut(
+        self, source: Source, clips: Sequence[ClipId], beat: Heartbeat
+    ) -> Iterator[Clip[ClipId] | NoFrame[ClipId]]:
+        """A decoding task that gives the pixels of these clips, in any order."""
+        return cut_clips(source, list(map(self.order, clips)), self.use_decord, beat)
+
+    def order(self, clip: ClipId) -> Order[ClipId]:
+        """Only draws are augmented."""
         seed = None
-        if view.draw != EVALUATION:
-            entropy = [recipe.cache.seed, view.draw, *view.narration_id.encode()]
-            (seed,) = np.random.SeedSequence(entropy).spawn(1)
-        orders.append(clips.Order(view, instants, recipe.clip.resolution, seed))
-    for result in clips.cut_clips(source, orders, use_decord, beat):
-        if isinstance(result, clips.Clip):
-            view, pixels, times, stand_ins = result
-            yield Clip(view, pixels, gaps[view] / SECOND_NS, times, stand_ins)
+        if clip.view.kind == "draw":
+            # A child stream, so that the pixels' parameters are independent of the gap.
+            (seed,) = clip_seed(self.window.seed, clip.action_id, clip.view.number).spawn(1)
+        instants = self.window.instants_ns(self.window.cutoff_ns(clip))
+        return Order(clip, instants, self.resolution, seed, self.may_flip)

@@ -3,90 +3,141 @@
 import math
 import os
 import shutil
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
 
-from tapjepa.core.data.windows import View, split_draws
+from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import BackboneSettings
+from tapjepa.core.store.editing import existing_store
 from tapjepa.core.store.layout import Layout
-from tapjepa.core.store.tokens import CHECKSUM_BYTES, pending_views
-from tapjepa.core.store.work import Work
+from tapjepa.core.store.request import Request
+from tapjepa.core.store.tokens import CHECKSUM_BYTES, TokenStore
 from tapjepa.core.system.console import format_bytes
-from tapjepa.extract.backbone.catalogue import released_width
+from tapjepa.extract.backbone.architecture import Architecture
+from tapjepa.extract.backbone.cost import released_architecture
 
-SMALLER_CACHES = (
+POOLED = {"cache.max_tokens": 1280}
+SMALLER_CACHES: tuple[dict[str, int], ...] = (
+    {},
     {"cache.bits": 8},
-    {"cache.bits": 8, "cache.max_tokens": 1280},
-    {"cache.bits": 4, "cache.max_tokens": 1280},
+    {"cache.bits": 4},
+    {"cache.bits": 4} | POOLED,
 )
+"""In the order of what they cost in accuracy."""
+
+
+class Room(NamedTuple):
+    """What is free on a disk."""
+
+    bytes: int
+    files: float = math.inf
+
+    @classmethod
+    def at(cls, root: Path) -> Self:
+        """On the disk that a folder is on, or would be made on."""
+        root = root.absolute()
+        disk = next(folder for folder in (root, *root.parents) if folder.exists())
+        inodes = os.statvfs(disk)
+        return cls(shutil.disk_usage(disk).free, inodes.f_favail if inodes.f_files else math.inf)
+
+    def holds(self, clips: int, layout: Layout) -> bool:
+        """Whether this many clips fit."""
+        return clips * clip_bytes(layout) <= self.bytes and clips <= self.files
 
 
 @dataclass(frozen=True)
 class Plan:
-    work: Work
+    """The clips that a request wants and a work folder lacks, beside the room for them."""
+
+    root: Path
+    request: Request
+    store: TokenStore | None
     layout: Layout
-    pending: list[View]
-    free_bytes: int
-    free_files: float
+    pending: list[ClipId]
+    room: Room
 
     @classmethod
-    def of(cls, work: Work, width: int) -> Self:
-        if unknown := work.skipped_videos - work.annotations.video_ids:
+    def of(cls, root: Path, request: Request, width: int, room: Room | None = None) -> Self:
+        """Nothing is written. A request that contradicts the folder's store is refused."""
+        if unknown := request.skipped_videos - request.annotations.video_ids:
             raise TapJepaError(f"No action is in the skipped video {first_few(sorted(unknown))}.")
-        if Work.exists(work.root):
-            Work.open(work.root).require_same_clips(work)
-        root = work.root.absolute()
-        disk = next(folder for folder in (root, *root.parents) if folder.exists())
         # Measured before the clips are listed, so that none written meanwhile counts twice.
-        free_bytes, inodes = shutil.disk_usage(disk).free, os.statvfs(disk)
-        free_files = inodes.f_favail if inodes.f_files else math.inf
-        return cls(work, Layout.of(work.recipe, width), pending_views(work), free_bytes, free_files)
+        room = room or Room.at(root)
+        store = existing_store(root, request)
+        pending = store.pending(request) if store else request.clips({})
+        return cls(root, request, store, Layout.of(request.recipe, width), pending, room)
 
     @property
     def needed_bytes(self) -> int:
-        return len(self.pending) * _clip_bytes(self.layout)
+        """The size of the pending clips."""
+        return len(self.pending) * clip_bytes(self.layout)
 
     def summary(self) -> str:
-        splits = self.work.annotations.splits
+        """Three lines for the user."""
+        splits = self.request.annotations.splits
         actions = ", ".join(f"{len(actions):,} {split}" for split, actions in splits.items())
+        files = f" and {self.room.files:,} files" if self.room.files < math.inf else ""
         return (
             f"Actions: {sum(map(len, splits.values())):,} ({actions})\n"
             f"Clips to extract: {len(self.pending):,}, each of {self.layout.tokens:,} tokens "
-            f"and {format_bytes(_clip_bytes(self.layout))}\n"
+            f"and {format_bytes(clip_bytes(self.layout))}\n"
             f"Needed: {format_bytes(self.needed_bytes)} in {len(self.pending):,} files; "
-            f"free: {format_bytes(self.free_bytes)} and {self.free_files:,} files"
+            f"free: {format_bytes(self.room.bytes)}{files}"
         )
 
-    def require_room(self) -> None:
-        if self.needed_bytes > self.free_bytes or len(self.pending) > self.free_files:
+    def require_room(self, beside: int = 0) -> None:
+        """Refuse a cache that will not fit beside a run's bytes, and name one that would."""
+        room = self.room._replace(bytes=self.room.bytes - beside)
+        if not room.holds(len(self.pending), self.layout):
+            run = f" A run needs {format_bytes(beside)} more." if beside else ""
             raise TapJepaError(
-                f"The cache will not fit in {self.work.root}: it needs "
+                f"The cache will not fit in {self.root}: it needs "
                 f"{format_bytes(self.needed_bytes)} in {len(self.pending):,} files, and "
-                f"{format_bytes(self.free_bytes)} is free. {self._what_would_fit()}"
+                f"{format_bytes(self.room.bytes)} is free.{run} {self._what_would_fit(room)}"
             )
 
-    def _what_would_fit(self) -> str:
-        recipe, splits = self.work.recipe, self.work.annotations.splits
-        for draws in range(recipe.cache.draws, 0, -1):
-            clips = sum(len(splits[split]) * len(split_draws(split, draws)) for split in splits)
-            for change in ({}, *SMALLER_CACHES):
-                settings = change | {"cache.draws": draws}
-                size = clips * _clip_bytes(Layout.of(recipe.updated(settings), self.layout.width))
-                sets = [f"--set {k}={v}" for k, v in settings.items() if recipe.flat()[k] != v]
-                advice = f"{' '.join(sets) or 'this cache'} ({format_bytes(size)})"
-                if size <= self.free_bytes and clips <= self.free_files:
-                    return f"In a new work folder, this would fit: {advice}."
+    def _what_would_fit(self, room: Room) -> str:
+        recipe, own = self.request.recipe, self.request.recipe.flat()
+        fewest = 0 if recipe.cache.plain else 1
+        counts = {
+            draws: len(
+                replace(self.request, recipe=recipe.updated({"cache.draws": draws})).clips({})
+            )
+            for draws in {
+                recipe.cache.draws,
+                *(n for n in (2, 1, fewest) if n < recipe.cache.draws),
+            }
+        }
+        # Pooling costs more accuracy than fewer draws do, so it is the last resort.
+        choices = [(draws, change) for draws in sorted(counts)[::-1] for change in SMALLER_CACHES]
+        for draws, change in sorted(choices, key=lambda choice: "cache.max_tokens" in choice[1]):
+            settings = change | {"cache.draws": draws}
+            layout = Layout.of(recipe.updated(settings), self.layout.width)
+            sets = [f"--set {key}={value}" for key, value in settings.items() if own[key] != value]
+            size = format_bytes(counts[draws] * clip_bytes(layout))
+            advice = f"{' '.join(sets) or 'this cache'} ({size})"
+            if room.holds(counts[draws], layout):
+                return f"In a new work folder, this would fit: {advice}."
         return f"Use a larger disk: even the smallest, {advice}, would not fit."
 
 
-def _clip_bytes(layout: Layout) -> int:
+def clip_bytes(layout: Layout) -> int:
+    """The size of one clip's file."""
     return layout.dtype.itemsize + CHECKSUM_BYTES
 
 
-def encoder_width(settings: BackboneSettings) -> int:
-    if width := released_width(settings.checkpoint):
-        return width
+def backbone_architecture(settings: BackboneSettings) -> Architecture:
+    """The sizes of a backbone. A released checkpoint need not be at hand."""
+    if released := released_architecture(settings.checkpoint):
+        return released
     from tapjepa.extract.backbone.checkpoints import open_checkpoint
 
-    return open_checkpoint(settings.checkpoint).shape("encoder.patch_embed.proj.weight")[0]
+    checkpoint = open_checkpoint(settings.checkpoint)
+    return Architecture.of(checkpoint, settings.heads, settings.predictor_heads)
+
+
+def encoder_width(settings: BackboneSettings) -> int:
+    """The width of the tokens."""
+    return backbone_architecture(settings).encoder.width

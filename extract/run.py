@@ -1,145 +1,119 @@
 """The extraction run: check, then decode, encode and store every clip that is missing."""
 
-import os
-from collections import Counter, deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-from tapjepa.core.data.windows import View
-from tapjepa.core.errors import VideoError, first_few
-from tapjepa.core.store.layout import Layout
+from tapjepa.core.data.windows import ClipId
+from tapjepa.core.errors import TapJepaError, VideoError, first_few
+from tapjepa.core.store import lineage
+from tapjepa.core.store.editing import open_for_writing, record_sources, remove_clips
+from tapjepa.core.store.request import Request
 from tapjepa.core.store.tokens import TokenStore
-from tapjepa.core.store.work import Work, clip_settings
-from tapjepa.core.system.console import progress, say
+from tapjepa.core.store.work import lock_file
+from tapjepa.core.system.board import job_board
+from tapjepa.core.system.console import say
 from tapjepa.core.system.files import remove_abandoned
 from tapjepa.core.system.locks import locked
-from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, Rank, cores, memory_bytes
-from tapjepa.extract.orders import Clip, cut_clips
+from tapjepa.core.system.processes import Rank
+from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, encoder_width
-from tapjepa.extract.shares import passes, share
-from tapjepa.extract.survey import Survey, report, require_no_failures, survey
-from tapjepa.extract.video.workers import Failure, Task, run_tasks
+from tapjepa.extract.shares import share, share_of_each_video
+from tapjepa.extract.survey import Survey, survey
+from tapjepa.extract.video.sources import find_sources
+from tapjepa.extract.video.workers import Failure
 
-WORKER_BYTES = 2_000_000_000
-WRITERS = 4
 METHOD = {"window": 1, "augmentation": 1}
 """Raise one of these with any change to the code that would give a draw other frames or pixels."""
 
 
-@dataclass(frozen=True)
-class Options:
-    """How to extract. None of it changes which frames a clip shows."""
-
-    device: str = "auto"
-    workers: int | None = None
-    compiled: bool | None = None
-    use_decord: bool = True
-    timeout_seconds: float = DECODE_TIMEOUT_SECONDS
-    shard: Rank = Rank()  # noqa: RUF009
-
-    @property
-    def worker_count(self) -> int:
-        return self.workers or max(1, min(cores() - 1, memory_bytes() // WORKER_BYTES - 1, 32))
-
-
-def extract(work: Work, options: Options) -> None:
+def extract(root: Path, request: Request, data_roots: list[Path], options: Options) -> None:
     """Do all the work that can be done; then raise an error if any video was bad."""
-    rank, shard = Rank.in_job(), options.shard
-    lock = work.lock_file("extract-{}of{}-{}of{}".format(*shard, *rank))
-    width = encoder_width(work.recipe.backbone)
-    with _leaving_together(), locked(lock, "extracting these clips"):
-        plan = Plan.of(work, width)
-        if rank.number == 0 and plan.pending:
-            say(plan.summary())
-        plan.require_room()
-        views = share(work, plan.pending, shard, rank)
-        videos = {view.video_id for view in views}
-        found = survey(work, videos, options.worker_count, options.timeout_seconds)
-        if found.sources or not views:
-            usable = [view for view in views if view.video_id in found.sources]
-            _fill_store(work, plan.layout, usable, found, options)
-        require_no_failures(found.failures)
-
-
-def decode_clips(
-    work: Work, views: list[View], found: Survey, options: Options
-) -> Generator[Clip, None, None]:
-    """The clips of these views, in any order. Videos that fail are added to the survey."""
-    tasks = []
-    for part in passes(views, options.worker_count):
-        source = found.sources[part[0].video_id]
-        cut = partial(cut_clips, source, part, work.recipe, options.use_decord)
-        tasks.append(Task(source.video_id, cut))
-    for result in run_tasks(tasks, options.worker_count, options.timeout_seconds):
-        if isinstance(result, Failure):
-            report(result, found.failures)
-        else:
-            yield result
-
-
-def _fill_store(
-    work: Work, layout: Layout, views: list[View], found: Survey, options: Options
-) -> None:
-    # torch takes seconds to import, and no refusal above should wait for that.
-    from tapjepa.extract.backbone.model import Backbone
-    from tapjepa.extract.backbone.tokenizer import tokenize
-
-    backbone = Backbone.open(work.recipe.backbone, options.device, options.compiled)
-    fingerprint: dict[str, Any] = clip_settings(work.recipe) | backbone.fingerprint() | METHOD
-    store = TokenStore.create(work, layout, fingerprint | {"derived_from": None})
-    remove_abandoned(store.path)
-    if not views:
-        say(f"Nothing to do: this process's clips are already in {store.path}.")
-        return
-
-    stand_ins: Counter[str] = Counter()
-    written = redone = 0
-    writes: deque[Future[None]] = deque()
-    label = f"Extracting ({backbone.precision} on {backbone.device})"
-    with (
-        closing(decode_clips(work, views, found, options)) as clips,
-        ThreadPoolExecutor(WRITERS) as writers,
-        progress(label, len(views), "clip", show=Rank.on_machine().number == 0) as bar,
-    ):
-        for clip, data, redone_in_bf16 in tokenize(clips, backbone, layout):
-            writes.append(writers.submit(store.write, clip.view, data))
-            if len(writes) > 4 * WRITERS:
-                writes.popleft().result()
-            if clip.stand_in_frames:
-                stand_ins[clip.view.video_id] += 1
-            written, redone = written + 1, redone + redone_in_bf16
-            bar.update()
-        for write in writes:
-            write.result()
-    say(f"Extracted {written:,} clips into {store.path}.")
-    if redone:
-        say(f"{redone:,} clips overflowed in fp16 and were redone in bf16.")
-    if stand_ins:
-        counts = first_few(f"{video} ({count} clips)" for video, count in sorted(stand_ins.items()))
-        say(f"Earlier frames stand in for undecodable ones in {counts}.")
-
-
-@contextmanager
-def _leaving_together() -> Iterator[None]:
-    """torchrun kills every process when one fails, so one with a bad video waits for the rest."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or Rank.in_job().total == 1:
-        yield
-        return
-    from torch.distributed.rendezvous import rendezvous
-
-    store, number, total = next(rendezvous("env://", timeout=timedelta(days=30)))
-    prefix = f"extracted/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-    failure = None
-    try:
-        yield
-    except VideoError as error:
-        failure = error
-    store.set(f"{prefix}/{number}", "")
-    store.wait([f"{prefix}/{other}" for other in range(total)])
+    if unknown := options.redo - (request.annotations.video_ids - request.skipped_videos):
+        raise TapJepaError(f"Cannot redo {first_few(sorted(unknown))}: it is skipped or unknown.")
+    rank, failure = Rank.in_job(), None
+    lock = lock_file(root, "extract-{}of{}-{}of{}".format(*options.shard, *rank))
+    with job_board("extract") as board:
+        try:
+            with locked(lock, "extracting these clips"):
+                store = _extract_share(root, request, data_roots, options)
+        except VideoError as error:
+            failure = error
+        # torchrun kills every process when one fails, so one with a bad video waits for the rest.
+        board.wait_for_all("done")
     if failure:
         raise failure
+    if options.present_only and rank.number == 0:
+        say(_what_remains(TokenStore(store.work), request))
+
+
+def _extract_share(
+    root: Path, request: Request, data_roots: list[Path], options: Options
+) -> TokenStore:
+    """This process's part of the job."""
+    settings, is_first = request.recipe.backbone, Rank.in_job().number == 0
+    plan = Plan.of(root, request, encoder_width(settings))
+    # torch takes seconds to import, and a refusal of the settings should not wait for that.
+    from tapjepa.core.nn.devices import choose_device, describe_device
+    from tapjepa.extract.backbone.model import Backbone
+    from tapjepa.extract.backbone.precision import resolve_precision
+    from tapjepa.extract.filling import fill_store
+
+    device = choose_device(options.device)
+    say(f"Extracting on {describe_device(device)} in {resolve_precision(settings, device)}.")
+    candidates = find_sources(data_roots, request.annotations.video_ids, request.annotations)
+    if options.present_only:
+        plan = replace(plan, pending=[clip for clip in plan.pending if candidates[clip.video_id]])
+    if is_first and plan.pending:
+        say(plan.summary())
+    plan.require_room()
+
+    mine = _my_clips(request, options)
+    videos = {clip.video_id for clip in mine}
+    needed = {clip.video_id for clip in set(plan.pending).intersection(mine)} | options.redo
+    records = plan.store.header.videos if plan.store else {}
+    found = survey({video: candidates[video] for video in sorted(videos)}, needed, records, options)
+    if needed & videos and not found.choices:
+        found.require_no_failures()
+
+    backbone = Backbone.open(settings, device, options.compiled)
+    fingerprint = lineage.token_settings(request.recipe) | backbone.fingerprint() | METHOD
+    fingerprint["derived_from"] = None
+    store = open_for_writing(root, request, data_roots, plan.layout, fingerprint)
+    remove_abandoned(store.path)
+    _settle_sources(store, found, mine, options)
+    usable = [clip for clip in mine if clip.video_id in found.choices]
+    pending = set(store.pending(request))
+    fill_store(store, backbone, [clip for clip in usable if clip in pending], found, options)
+    found.require_no_failures()
+    return store
+
+
+def _my_clips(request: Request, options: Options) -> list[ClipId]:
+    """This process's part of its job's shard, stored or not."""
+    everything = replace(request, skipped_videos=frozenset()).clips({})
+    divide = share_of_each_video if options.present_only else share
+    mine = divide(share(everything, options.shard), Rank.in_job())
+    return [clip for clip in mine if clip.video_id not in request.skipped_videos]
+
+
+def _settle_sources(store: TokenStore, found: Survey, mine: list[ClipId], options: Options) -> None:
+    """Record the sources, drop those that the store refuses, and clear what is to be redone."""
+    for video in record_sources(store, found.origins, options.redo):
+        path = found.choices.pop(video).source.path
+        cause = (
+            f"{path} is not the file that its stored clips were cut from. Put that one back, or "
+            f"redo them from this one with `--redo {video}`"
+        )
+        found.fail(Failure(video, cause))
+    redone = options.redo & found.choices.keys()
+    remove_clips(store, [clip for clip in mine if clip.video_id in redone])
+
+
+def _what_remains(store: TokenStore, request: Request) -> str:
+    videos = request.annotations.video_ids - request.skipped_videos
+    if remaining := sorted({clip.video_id for clip in store.pending(request)}):
+        return (
+            f"{len(remaining):,} of {len(videos):,} videos remain: {first_few(remaining)}. The "
+            "others are done, and may be deleted. `tapjepa status --json` lists both."
+        )
+    return f"0 of {len(videos):,} videos remain. All are done, and may be deleted."

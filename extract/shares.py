@@ -4,61 +4,56 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import repeat
-from typing import NamedTuple, TypeVar
 
-from tapjepa.core.data.windows import View, split_draws
-from tapjepa.core.store.work import Work
+from tapjepa.core.data.windows import ClipId
 from tapjepa.core.system.processes import Rank
 
-
-class _Load(NamedTuple):
-    video_id: str
-    start_ns: int
-    narration_id: str
-    clips: int
+PARTS_FOR_EACH = 4
+FEWEST_CLIPS_A_PASS = 64
 
 
-Timed = TypeVar("Timed", _Load, View)
+def share(clips: list[ClipId], rank: Rank) -> list[ClipId]:
+    """One job's or process's part of the clips. Videos go, largest first, to whoever has least.
 
-
-def share(work: Work, pending: Iterable[View], shard: Rank, rank: Rank) -> list[View]:
-    """This process's part of the pending clips: its job's shard, divided among that job's ranks.
-
-    Processes start at different times and do not talk. So the division depends on the
-    annotations alone, never on what is done already.
+    Processes start at different times and do not talk. So they must all divide every clip of the
+    dataset, never just those that are left to do.
     """
-    everything: list[_Load] = []
-    for split, actions in work.annotations.splits.items():
-        clips = repeat(len(split_draws(split, work.recipe.cache.draws)))
-        starts = actions.start_ns.tolist()
-        everything += map(_Load, actions.video_ids, starts, actions.narration_ids, clips)
-    mine = {load.narration_id for load in _divide(_divide(everything, shard), rank)}
-    return [view for view in pending if view.narration_id in mine]
-
-
-def _divide(loads: list[_Load], rank: Rank) -> list[_Load]:
-    """Videos go, largest first, to whoever has the fewest clips."""
-    parts = _by_video(loads, most=math.ceil(len(loads) / (4 * rank.total)))
+    if rank.total == 1:
+        return clips
+    most = math.ceil(len(clips) / (PARTS_FOR_EACH * rank.total))
     totals = [(0, number) for number in range(rank.total)]
     mine = []
-    for clips, part in sorted(((sum(a.clips for a in part), part) for part in parts), reverse=True):
+    for part in _runs_of_at_most(most, clips):
         total, number = totals[0]
-        heapq.heapreplace(totals, (total + clips, number))
+        heapq.heapreplace(totals, (total + len(part), number))
         if number == rank.number:
             mine += part
     return mine
 
 
-def passes(views: list[View], workers: int) -> list[list[View]]:
+def share_of_each_video(clips: list[ClipId], rank: Rank) -> list[ClipId]:
+    """One process's stretch of every video, which is fair whichever videos are at hand."""
+    mine = []
+    for video in _by_video(clips):
+        start, stop = (len(video) * n // rank.total for n in (rank.number, rank.number + 1))
+        mine += video[start:stop]
+    return mine
+
+
+def passes(clips: list[ClipId], workers: int) -> list[list[ClipId]]:
     """One pass a video, longest first. A video is cut up only if it would leave workers idle."""
-    parts = _by_video(views, most=max(64, math.ceil(len(views) / workers)))
-    return sorted(parts, key=len, reverse=True)
+    return _runs_of_at_most(max(FEWEST_CLIPS_A_PASS, math.ceil(len(clips) / workers)), clips)
 
 
-def _by_video(items: list[Timed], most: int) -> list[list[Timed]]:
-    """Runs of at most `most` items that follow each other in one video."""
+def _runs_of_at_most(most: int, clips: Iterable[ClipId]) -> list[list[ClipId]]:
+    """Runs of clips that follow each other in one video, longest first."""
+    videos = _by_video(clips)
+    runs = [video[start : start + most] for video in videos for start in range(0, len(video), most)]
+    return sorted(runs, key=len, reverse=True)
+
+
+def _by_video(clips: Iterable[ClipId]) -> list[list[ClipId]]:
     videos = defaultdict(list)
-    for item in sorted(items, key=lambda item: item.start_ns):
-        videos[item.video_id].append(item)
-    return [v[start : start + most] for v in videos.values() for start in range(0, len(v), most)]
+    for clip in sorted(clips, key=lambda clip: clip.start_ns):
+        videos[clip.video_id].append(clip)
+    return list(videos.values())

@@ -1,53 +1,82 @@
 """Looking over the sources before any GPU work."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tapjepa.core.errors import VideoError, first_few
-from tapjepa.core.store.work import Work
+from tapjepa.core.store.header import Origin, VideoRecord
 from tapjepa.core.system.console import progress, say
-from tapjepa.extract.video.sources import Source, find_sources, first_whole
+from tapjepa.extract.choice import Choice, Known, choose_source
+from tapjepa.extract.options import Options
+from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 
 class Survey(NamedTuple):
-    sources: dict[str, Source]
+    """The source of each video that can be used, and what is wrong with the others."""
+
+    choices: dict[str, Choice]
     failures: list[Failure]
 
+    @property
+    def origins(self) -> dict[str, Origin]:
+        """The sources, as a store records them."""
+        return {
+            video: Origin(content_id=own, kind=source.kind, other_copies=others)
+            for video, (source, own, others) in self.choices.items()
+        }
 
-def survey(work: Work, video_ids: Collection[str], workers: int, timeout_seconds: float) -> Survey:
-    """Each bad video is named the moment that it is found."""
-    candidates = find_sources(work.data_roots, video_ids, work.annotations)
+    def fail(self, failure: Failure) -> None:
+        """Name a bad video at once, and remember it for the end."""
+        say(f"Bad video {failure}")
+        self.failures.append(failure)
+
+    def require_no_failures(self) -> None:
+        """Raise an error if any video was bad."""
+        if videos := sorted({failure.video_id for failure in self.failures}):
+            raise VideoError(
+                f"Bad videos ({len(videos)}): {first_few(videos, most=10)}. Mend what is said of "
+                f"each and run this again, or go on without it, as in `--skip-video {videos[0]}`."
+            )
+
+
+def survey(
+    candidates: Mapping[str, Sequence[Source]],
+    needed: Collection[str],
+    records: Mapping[str, VideoRecord],
+    options: Options,
+) -> Survey:
+    """Find a whole source for each needed video, and see whether those of the others changed."""
+    tasks = []
     # Listing a tar takes seconds, so the quick answers come first.
-    order = sorted(
-        candidates, key=lambda video: any(s.kind == "tar" for s in candidates[video][:1])
-    )
-    tasks = [Task(video, partial(first_whole, candidates[video])) for video in order]
+    for video in sorted(candidates, key=lambda v: any(s.kind == "tar" for s in candidates[v][:1])):
+        if candidates[video] or video in needed:
+            known = _known(records.get(video), video in options.redo)
+            choose = partial(choose_source, candidates[video], known, video in needed)
+            tasks.append(Task(video, choose))
     found = Survey({}, [])
     with progress("Checking", len(tasks), "video") as bar:
-        for result in run_tasks(tasks, workers, timeout_seconds):
+        for result in run_tasks(tasks, options.worker_count, options.timeout_seconds):
             if isinstance(result, Failure):
-                report(result, found.failures)
+                found.fail(result)
             else:
-                found.sources[result.video_id] = result
+                source = result.source
+                found.choices[source.video_id] = result
+                if source.passed_over:
+                    doubts = "; ".join(source.passed_over)
+                    say(f"{source.video_id} is read from {source.path}: {doubts}.")
             bar.update()
-    kinds = Counter(source.kind for source in found.sources.values())
+        bar.update(len(tasks) - bar.n)
+    kinds = Counter(choice.source.kind for choice in found.choices.values())
     if "video" in kinds and len(kinds) > 1:
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
         say(f"Mixed source kinds ({counts}): JPEG frames and video give different pixels.")
     return found
 
 
-def report(failure: Failure, failures: list[Failure]) -> None:
-    say(f"Bad video {failure}")
-    failures.append(failure)
-
-
-def require_no_failures(failures: list[Failure]) -> None:
-    if videos := sorted({failure.video_id for failure in failures}):
-        raise VideoError(
-            f"Bad videos ({len(videos)}): {first_few(videos, most=10)}. Replace them and run this "
-            f"again, or go on without each, as in `tapjepa extract --skip-video {videos[0]}`."
-        )
+def _known(record: VideoRecord | None, redo: bool) -> Known | None:
+    if not (record and (origin := record.origin)):
+        return None
+    return Known(origin.content_id, origin.kind, origin.other_copies, record.faulty or redo)

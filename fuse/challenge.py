@@ -9,14 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from tapjepa.core.data.annotations import Ints
-from tapjepa.core.data.classes import Classes, Floats, class_key, pair_codes
+from tapjepa.core.arrays import Floats, Ints
+from tapjepa.core.data.labels import Classes, pair_codes, split_codes
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.scoring.metrics import top_columns
 from tapjepa.core.system.files import replacing
-from tapjepa.fuse.challenge_reader import ACTION_KEYS, HEADER, MEMBER, require_valid
 
-BLOCK_ROWS = 1024
+MEMBER = "test.json"
+HEADER = {"version": "0.2", "challenge": "action_anticipation"}
+ACTION_KEYS = 100
+BLOCK_NUMBERS = 500_000
+MOST_BYTES_A_NUMBER = 32
 
 
 class Supervision(NamedTuple):
@@ -49,44 +52,61 @@ def untied(scores: Floats) -> Floats:
 def write_challenge(
     path: Path, ids: Sequence[str], scores: Floats, classes: Classes, supervision: Supervision
 ) -> None:
-    """The file takes its name only after it has been read back and found valid."""
+    """Write scores [action, class] a block at a time, so that a large file takes little memory."""
     if not np.isfinite(scores).all():
-        raise TapJepaError("Some fused scores are not finite, so the run's scores are damaged.")
+        raise TapJepaError("Some scores are not finite, and the evaluator would rank those first.")
+    if len(set(ids)) != len(ids) or scores.shape != (len(ids), sum(classes.sizes)):
+        raise TapJepaError("A challenge file needs one row of scores for each id, and no id twice.")
     opening = orjson.dumps(HEADER | supervision._asdict())[:-1] + b',"results":{'
-    with replacing(path) as file:
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            text = opening + ",".join(_entries(ids, scores, classes)).encode() + b"}}"
-            archive.writestr(MEMBER, text)
-        del text
-        file.flush()
-        require_valid(Path(file.name), ids, *classes.sizes[:2])
+    numbers_a_row = sum(classes.annotated.sizes) + ACTION_KEYS
+    is_huge = len(ids) * numbers_a_row * MOST_BYTES_A_NUMBER > zipfile.ZIP64_LIMIT
+    size = max(1, BLOCK_NUMBERS // numbers_a_row)
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open(MEMBER, "w", force_zip64=is_huge) as member,
+    ):
+        member.write(opening)
+        for start in range(0, len(ids), size):
+            entries = _entries(ids[start : start + size], scores[start : start + size], classes)
+            member.write(("," * (start > 0) + ",".join(entries)).encode())
+        member.write(b"}}")
 
 
 def _entries(ids: Sequence[str], scores: Floats, classes: Classes) -> Iterator[str]:
-    pairs = _padded_pairs(classes)
-    keys = np.array([class_key("action", pair) for pair in pairs.tolist()], object)
+    """Every class of each annotated field, and the best pairs."""
+    fields = classes.by_field(scores)
     # Nine digits tell every 32-bit float from its neighbours.
-    verbs, nouns = (",".join(f'"{i}":%.8e' for i in range(size)) for size in classes.sizes[:2])
-    actions = ",".join(['"%s":%.8e'] * ACTION_KEYS)
-    template = f'%s:{{"verb":{{{verbs}}},"noun":{{{nouns}}},"action":{{{actions}}}}}'
-    for start in range(0, len(ids), BLOCK_ROWS):
-        fields = classes.by_field(scores[start : start + BLOCK_ROWS])
-        known = fields["action"]
-        last = np.repeat(known.min(axis=1, keepdims=True) - 1, len(pairs) - known.shape[1], axis=1)
-        padded = np.hstack([known, last])
-        top = top_columns(padded, ACTION_KEYS)
-        values = (fields["verb"], fields["noun"], np.take_along_axis(padded, top, 1))
-        rows = zip(ids[start:], keys[top], *(untied(v).tolist() for v in values), strict=False)
-        for name, pair_keys, verb, noun, action in rows:
-            pair_scores = chain.from_iterable(zip(pair_keys, action, strict=True))
-            yield template % (orjson.dumps(name).decode(), *verb, *noun, *pair_scores)
+    tables = {
+        field: ",".join(f'"{label}":%.8e' for label in range(len(counts)))
+        for field, counts in classes.annotated.counts.items()
+    }
+    values = [untied(fields[field]).tolist() for field in tables]
+    if classes.pairs:
+        keys, best = _best_pairs(fields["action"], classes)
+        tables["action"] = ",".join(['"%s":%.8e'] * best.shape[1])
+        rows = zip(keys, untied(best).tolist(), strict=True)
+        values.append([list(chain.from_iterable(zip(*row, strict=True))) for row in rows])
+    template = "%s:{" + ",".join(f'"{field}":{{{table}}}' for field, table in tables.items()) + "}"
+    for name, *row in zip(ids, *values, strict=True):
+        yield template % (orjson.dumps(name).decode(), *chain.from_iterable(row))
+
+
+def _best_pairs(known: Floats, classes: Classes) -> tuple[np.ndarray, Floats]:
+    """The keys and scores [action, 100] of the best pairs, or of all where there are fewer."""
+    pairs = _padded_pairs(classes)
+    keys = np.array(
+        [f"{verb},{noun}" for verb, noun in zip(*split_codes(pairs), strict=True)], object
+    )
+    last = np.repeat(known.min(axis=1, keepdims=True) - 1, len(pairs) - known.shape[1], axis=1)
+    padded = np.hstack([known, last])
+    top = top_columns(padded, ACTION_KEYS)
+    return keys[top], np.take_along_axis(padded, top, 1)
 
 
 def _padded_pairs(classes: Classes) -> Ints:
-    """The known pairs, then as many others as it takes to have a hundred."""
+    """The known pairs, then other real ones until there are a hundred or none is left."""
     known = classes.labels["action"]
-    verbs, nouns = classes.sizes[:2]
-    # With fewer than a hundred possible pairs, the fillers name nouns past the last.
-    grid = product(range(verbs), range(max(nouns, -(-ACTION_KEYS // verbs))))
+    grid = product(*map(range, classes.annotated.sizes))
     codes = pair_codes(*np.array(list(islice(grid, 2 * ACTION_KEYS))).T)
     return np.concatenate([known, np.setdiff1d(codes, known)[: max(0, ACTION_KEYS - len(known))]])

@@ -1,4 +1,4 @@
-"""Reading any tool's challenge file, and checking ours more strictly than the evaluator does."""
+"""Reading any tool's challenge file."""
 
 import re
 import zipfile
@@ -7,57 +7,69 @@ from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
-from tapjepa.core.data.annotations import Ints
-from tapjepa.core.data.classes import pair_codes
+from tapjepa.core.arrays import Doubles, Ints
+from tapjepa.core.data.labels import PAIR_BASE, FieldName, Labels, LabelSpace, pair_codes
 from tapjepa.core.errors import TapJepaError, first_few
-from tapjepa.core.recipe import FieldName
 from tapjepa.core.scoring.metrics import top_columns
 
-MEMBER = "test.json"
-HEADER = {"version": "0.2", "challenge": "action_anticipation"}
-ACTION_KEYS = 100
 MAX_JSON_BYTES = 1_000_000_000
+MINUS_INFINITY = -1e300
+"""JSON has no infinity. Two of these still add up to a number."""
+NO_PAIR = -1
 
-Scores = NDArray[np.float64]
-
-
-def require_valid(path: Path, ids: Sequence[str], verbs: int, nouns: int) -> None:
-    document = _load(path)
-    levels = [document.get(key) for key in ("sls_pt", "sls_tl", "sls_td")]
-    if any(document.get(key) != value for key, value in HEADER.items()) or not all(
-        type(level) is int and 0 <= level <= 5 for level in levels
-    ):
-        raise TapJepaError(f"{path} needs {HEADER} and three SLS levels from 0 to 5.")
-    entries = _entries(path, document, ids)
-    for name, entry in entries.items():
-        if len(entry.get("action", ())) != ACTION_KEYS:
-            raise TapJepaError(f"{path}: {name} needs exactly {ACTION_KEYS} action scores.")
-    _top_labels(path, entries, verbs, nouns)
+Entries = dict[str, dict[str, Any]]
 
 
-def read_top_labels(
-    path: Path, ids: Sequence[str], verbs: int, nouns: int
-) -> dict[FieldName, Ints]:
-    """The five best labels of each field, for each of these actions."""
-    return _top_labels(path, _entries(path, _load(path), ids), verbs, nouns)
+class FileScores(NamedTuple):
+    """A model's scores for some actions."""
+
+    annotated: dict[FieldName, Doubles]
+    """[action, class] for each annotated field."""
+    pairs: Ints | None = None
+    """[action, place]: the codes of the pairs that have a score, or NO_PAIR."""
+    pair_scores: Doubles | None = None
+
+    def top_labels(self) -> Labels:
+        """The five best labels of each field."""
+        top = {field: top_columns(scores) for field, scores in self.annotated.items()}
+        if "verb" not in top:
+            return top
+        top["action"] = self.best_products()
+        if self.pairs is not None and self.pair_scores is not None:
+            own = np.take_along_axis(self.pairs, top_columns(self.pair_scores), 1)
+            has_own = self.pairs[:, 0] != NO_PAIR
+            top["action"][has_own] = own[has_own]
+        return top
+
+    def best_products(self) -> Ints:
+        """The five best pairs by softmax(verb) x softmax(noun), and so by the sum of the scores."""
+        verbs, nouns = (top_columns(scores) for scores in self.annotated.values())
+        verb_scores = np.take_along_axis(self.annotated["verb"], verbs, 1)
+        noun_scores = np.take_along_axis(self.annotated["noun"], nouns, 1)
+        sums = (verb_scores[:, :, None] + noun_scores[:, None, :]).reshape(len(verbs), -1)
+        pairs = pair_codes(verbs[:, :, None], nouns[:, None, :]).reshape(len(verbs), -1)
+        return np.take_along_axis(pairs, top_columns(sums), 1)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def read_results(path: Path) -> Entries:
+    """The `results` of a JSON file, or of a zip that holds one."""
     try:
-        document = orjson.loads(_json_bytes(path).decode("utf-8-sig"))
+        text = _json_bytes(path).decode("utf-8-sig")
+        if "-Infinity" in text:
+            text = re.sub(r":\s*-Infinity", f":{MINUS_INFINITY}", text)
+        document = orjson.loads(text)
     except (ValueError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise TapJepaError(
-            f"{path} is not JSON in UTF-8, or a zip of it: {error}. NaN and Infinity are not JSON."
+            f"{path} is not JSON in UTF-8, or a zip of it: {error}. NaN and +Infinity are refused."
         ) from None
-    if not isinstance(document, dict) or not isinstance(document.get("results"), dict):
+    if not isinstance(document, dict) or not isinstance(results := document.get("results"), dict):
         raise TapJepaError(f"{path} has no `results` object.")
-    return document
+    return results
 
 
 def _json_bytes(path: Path) -> bytes:
@@ -75,63 +87,61 @@ def _json_bytes(path: Path) -> bytes:
         return archive.read(names[0])
 
 
-def _entries(path: Path, document: dict[str, Any], ids: Sequence[str]) -> dict[str, dict[str, Any]]:
-    results = document["results"]
-    if missing := [name for name in ids if not isinstance(results.get(name), dict)]:
+def require_ids(
+    path: Path, found: Sequence[str], needed: Sequence[str], known: Sequence[str]
+) -> None:
+    """Refuse a file that lacks an action that is needed, or has one that is not known."""
+    if missing := sorted(set(needed) - set(found)):
         raise TapJepaError(
-            f"{path} lacks {len(missing):,} of {len(ids):,} actions: {first_few(missing)}. "
+            f"{path} lacks {len(missing):,} of {len(needed):,} actions: {first_few(missing)}. "
             "Is it for another split?"
         )
-    if len(results) > len(ids):
-        raise TapJepaError(f"{path} has unknown actions: {first_few(results.keys() - set(ids))}.")
-    return {name: results[name] for name in ids}
+    if unknown := sorted(set(found) - set(known)):
+        raise TapJepaError(f"{path} has unknown actions: {first_few(unknown)}.")
 
 
-def _top_labels(
-    path: Path, entries: dict[str, dict[str, Any]], verbs: int, nouns: int
-) -> dict[FieldName, Ints]:
-    verb, noun = _matrix(path, entries, "verb", verbs), _matrix(path, entries, "noun", nouns)
-    top_verbs, top_nouns = top_columns(verb), top_columns(noun)
-    # With no action scores, pairs rank by softmax(verb) x softmax(noun), and so by the sum.
-    best_verbs, best_nouns = (
-        np.take_along_axis(verb, top_verbs, 1),
-        np.take_along_axis(noun, top_nouns, 1),
+def scores_in(path: Path, results: Entries, ids: Sequence[str], space: LabelSpace) -> FileScores:
+    """The scores of these actions, which the file is known to have."""
+    entries = {name: results[name] for name in ids}
+    annotated = {f: _matrix(path, entries, f, len(names)) for f, names in space.names.items()}
+    listed = [entry.get("action") for entry in entries.values()]
+    if not space.has_pairs or all(scores is None for scores in listed):
+        return FileScores(annotated)
+    fewest = min(5, len(space.names["verb"]) * len(space.names["noun"]))
+    most = max(
+        len(scores) for scores in [*listed, range(fewest)] if isinstance(scores, dict | range)
     )
-    sums = (best_verbs[:, :, None] + best_nouns[:, None, :]).reshape(len(verb), -1)
-    pairs = pair_codes(top_verbs[:, :, None], top_nouns[:, None, :]).reshape(len(verb), -1)
-    actions = np.full((len(verb), 5), -1)
-    best = np.take_along_axis(pairs, top_columns(sums), 1)
-    actions[:, : best.shape[1]] = best
+    pairs, pair_scores = np.full((len(ids), most), NO_PAIR), np.full((len(ids), most), -np.inf)
     codes: dict[str, int] = {}
-    for row, (name, entry) in enumerate(entries.items()):
-        if "action" in entry:
-            actions[row] = _top_actions(f"{path}: {name}", entry["action"], codes)
-    return {"verb": top_verbs, "noun": top_nouns, "action": actions}
+    for row, (name, scores) in enumerate(zip(ids, listed, strict=True)):
+        if scores is None:
+            continue
+        if not (isinstance(scores, dict) and len(scores) >= fewest and _numbers(scores.values())):
+            raise TapJepaError(
+                f"{path}: {name} needs at least {fewest} action scores, all numbers."
+            )
+        for key in scores.keys() - codes.keys():
+            if not (match := re.fullmatch(r"(\d{1,4}), ?(\d{1,4})", key)):
+                raise TapJepaError(f'{path}: {name} has the action key {key!r}, not "verb,noun".')
+            codes[key] = int(match[1]) * PAIR_BASE + int(match[2])
+        pairs[row, : len(scores)] = list(map(codes.__getitem__, scores))
+        pair_scores[row, : len(scores)] = list(scores.values())
+    return FileScores(annotated, pairs, pair_scores)
 
 
-def _matrix(path: Path, entries: dict[str, dict[str, Any]], field: str, size: int) -> Scores:
+def _matrix(path: Path, entries: Entries, field: str, size: int) -> Doubles:
     keys = [str(label) for label in range(size)]
-    rows, wanted = [], set(keys)
+    # With one key, an itemgetter would give a number and not a tuple.
+    rows, wanted, in_order = [], set(keys), itemgetter(*keys, keys[0])
     for name, entry in entries.items():
-        scores = entry.get(field)
+        scores = entry.get(field) if isinstance(entry, dict) else None
         if not isinstance(scores, dict) or scores.keys() != wanted:
             raise TapJepaError(f'{path}: {name} needs {field} scores for "0" to "{size - 1}".')
-        rows.append(itemgetter(*keys, "0")(scores)[:size])
-    if not set(map(type, chain.from_iterable(rows))) <= {float, int}:
+        rows.append(in_order(scores)[:size])
+    if not _numbers(chain.from_iterable(rows)):
         raise TapJepaError(f"{path} has {field} scores that are not numbers.")
     return np.array(rows, np.float64)
 
 
-def _top_actions(where: str, scores: Any, codes: dict[str, int]) -> list[int]:
-    if (
-        not isinstance(scores, dict)
-        or len(scores) < 5
-        or not set(map(type, scores.values())) <= {float, int}
-    ):
-        raise TapJepaError(f"{where} needs at least 5 action scores, all of them numbers.")
-    for key in scores:
-        if key not in codes:
-            if not (match := re.fullmatch(r"(\d{1,4}), ?(\d{1,4})", key)):
-                raise TapJepaError(f'{where} has the action key {key!r}, which is not "verb,noun".')
-            codes[key] = int(pair_codes(np.array(int(match[1])), np.array(int(match[2]))))
-    return [codes[key] for key in sorted(scores, key=scores.__getitem__, reverse=True)[:5]]
+def _numbers(values: Any) -> bool:
+    return set(map(type, values)) <= {float, int}

@@ -1,34 +1,44 @@
 """The replicas and epochs of one or more runs, with their class lists aligned."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from tapjepa.core.data.annotations import Ints
-from tapjepa.core.data.classes import Classes, Floats
+from tapjepa.core.arrays import Floats, Ints, Logits
+from tapjepa.core.data.labels import Classes, FieldName
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.recipe import FIELDS, FieldName, FusionSettings
-from tapjepa.core.store.runs import Logits
-from tapjepa.core.system.processes import cores
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.objectives import CrossEntropy, FocalLoss, Objective
+from tapjepa.fuse.blocks import in_blocks
 from tapjepa.fuse.stages import fuse_epochs, fuse_replicas
 
-BLOCK_ROWS = 128
+LEAST_MASS = 1e-30
 
 
 @dataclass(frozen=True)
 class Members:
     """One run's logits for some actions."""
 
-    classes: Classes
+    objective: Objective
     replicas: int
-    sound_replicas: Sequence[int]
+    converged: Sequence[int]
+    """The replicas that are fused."""
     epochs: Sequence[int]
     logits: Callable[[int, int, Ints], Logits]
     """Takes a replica, an epoch and rows."""
+
+    @property
+    def classes(self) -> Classes:
+        """The columns of the logits."""
+        return self.objective.classes
+
+    def by_epoch(self, rows: Ints) -> Iterator[Logits]:
+        """Logits [replica, row, class] for each epoch."""
+        for epoch in self.epochs:
+            yield np.stack([self.logits(replica, epoch, rows) for replica in self.converged])
 
 
 class Mixture(NamedTuple):
@@ -41,95 +51,114 @@ class Mixture(NamedTuple):
 Mixtures = dict[FieldName, Mixture]
 
 
-def in_blocks(work: Callable[[slice], None], rows: int) -> None:
-    """Rows go in blocks that fit the processor's cache. NumPy lets threads run side by side."""
-    blocks = (slice(start, start + BLOCK_ROWS) for start in range(0, rows, BLOCK_ROWS))
-    with ThreadPoolExecutor(min(cores(), 8)) as threads:
-        list(threads.map(work, blocks))
-
-
 @dataclass(frozen=True)
 class Ensemble:
-    """Runs with different numbers of fused epochs are aligned at their last."""
+    """The members of several runs. Those with fewer fused epochs are aligned at their last."""
 
     runs: Sequence[Members]
 
     @cached_property
     def classes(self) -> Classes:
         """The union of the runs' classes, each with its largest count."""
-        labels, counts = {}, {}
-        for field in FIELDS:
-            known = np.concatenate([run.classes.labels[field] for run in self.runs])
-            labels[field], index = np.unique(known, return_inverse=True)
-            counts[field] = np.zeros(len(labels[field]), np.int64)
-            seen = np.concatenate([run.classes.counts[field] for run in self.runs])
-            np.maximum.at(counts[field], index, seen)
-        return Classes(labels, counts)
+        return Classes.union([run.classes for run in self.runs])
 
     @cached_property
-    def sound(self) -> Floats:
-        """1 for each replica that did not diverge, and 0 for each that did."""
-        flags = [np.isin(range(run.replicas), run.sound_replicas) for run in self.runs]
+    def objective(self) -> Objective:
+        """What the fused scores mean. Focal scores are averaged only with others of their kind."""
+        all_focal = all(isinstance(run.objective, FocalLoss) for run in self.runs)
+        return FocalLoss(self.classes) if all_focal else CrossEntropy(self.classes)
+
+    @cached_property
+    def converged(self) -> Floats:
+        """1 for each replica that is fused, and 0 for each that is not."""
+        flags = [np.isin(range(run.replicas), run.converged) for run in self.runs]
         return np.concatenate(flags).astype(np.float32)
 
     @property
     def epochs(self) -> int:
+        """The number of fused epochs."""
         return max(len(run.epochs) for run in self.runs)
+
+    @property
+    def numbers_a_row(self) -> int:
+        """How many scores of one row are held at once."""
+        return max(len(run.converged) for run in self.runs) * sum(self.classes.sizes)
+
+    def placed_runs(self) -> Iterator[tuple[Members, Ints]]:
+        """Each run, with the places of its fused replicas among all the replicas."""
+        first = 0
+        for run in self.runs:
+            yield run, first + np.array(run.converged)
+            first += run.replicas
+
+    def of_rows(self, rows: Ints) -> "Ensemble":
+        """The same members, for only these rows."""
+
+        def narrowed(run: Members) -> Members:
+            return replace(
+                run, logits=lambda replica, epoch, some: run.logits(replica, epoch, rows[some])
+            )
+
+        return Ensemble(list(map(narrowed, self.runs)))
+
+    def count_without_clip(self, rows: int) -> int:
+        """How many of the rows no run could score."""
+        lacking = np.ones(rows, bool)
+        for run in self.runs:
+            lacking &= np.isnan(run.logits(run.converged[0], run.epochs[0], np.arange(rows))[:, 0])
+        return int(lacking.sum())
 
     def mixtures(self, settings: FusionSettings) -> Mixtures:
         """The weights that are given, and uniform ones otherwise."""
         everywhere = np.ones(self.epochs, np.float32)
         return {
             field: Mixture(
-                _weights(settings.replica_weights.get(field), self.sound, "replica", field),
+                _weights(settings.replica_weights.get(field), self.converged, "replica", field),
                 _weights(settings.epoch_weights.get(field), everywhere, "epoch", field),
             )
-            for field in FIELDS
+            for field in self.classes.fields
         }
 
     def fuse(self, rows: Ints, mixtures: Mixtures) -> Floats:
-        """Both stages give [row, class]. A row that no run could score is NaN.
-
-        A class that only some runs know is averaged over those.
-        """
+        """Both stages give [row, class]. A row that no run could score is NaN."""
         fused = np.empty((len(rows), sum(self.classes.sizes)), np.float32)
-        plans, first = [], 0
-        for run in self.runs:
-            replicas = first + np.array(run.sound_replicas)
-            alphas = [mixtures[field].replicas[replicas] for field in FIELDS]
-            betas = [mixtures[field].epochs[-len(run.epochs) :] for field in FIELDS]
-            alpha, beta = (np.stack(w, 1).repeat(run.classes.sizes, 1) for w in (alphas, betas))
-            plans.append((run, alpha, beta, self._columns(run.classes)))
-            first += run.replicas
 
         def fuse_block(block: slice) -> None:
-            total, mass = np.zeros((2, *fused[block].shape), np.float32)
-            scored = np.zeros(len(total), bool)
-            for run, alpha, beta, columns in plans:
-                scores = _both_stages(run, rows[block], alpha, beta)
-                seen = ~np.isnan(scores[:, :1])
-                total[:, columns] += np.where(seen, scores, 0)
-                mass[:, columns] += seen * (alpha.sum(0) * beta.sum(0))
-                scored |= seen[:, 0]
-            fused[block] = np.where(scored[:, None], total / mass.clip(min=1e-30), np.nan)
+            fused[block] = self.fuse_each(rows[block], [mixtures])[0]
 
-        in_blocks(fuse_block, len(rows))
+        in_blocks(fuse_block, len(rows), self.numbers_a_row)
         return fused
 
-    def _columns(self, classes: Classes) -> Ints | slice:
-        if classes.sizes == self.classes.sizes:
-            return slice(None)
-        return np.concatenate(
-            [self.classes.columns(f, classes.labels[f]) + self.classes.offsets[f] for f in FIELDS]
-        )
+    def fuse_each(self, rows: Ints, choices: Sequence[Mixtures]) -> Floats:
+        """[choice, row, class] for a few rows. A class is averaged over the runs that know it."""
+        shape = (len(choices), len(rows), sum(self.classes.sizes))
+        total, mass = np.zeros((2, *shape), np.float32)
+        is_scored = np.zeros((len(rows), 1), bool)
+        for run, places in self.placed_runs():
+            epochs = list(run.by_epoch(rows))
+            has_clip = ~np.isnan(epochs[0][0, :, :1])
+            is_scored |= has_clip
+            for field, span in run.classes.spans.items():
+                alpha = np.stack([choice[field].replicas[places] for choice in choices])
+                beta = np.stack([choice[field].epochs[-len(epochs) :] for choice in choices])
+                scores = (self._scores(run, field, logits[..., span]) for logits in epochs)
+                fused = fuse_epochs((fuse_replicas(some, alpha) for some in scores), beta)
+                columns = self._columns(run.classes, field)
+                total[..., columns] += np.where(has_clip, fused, 0)
+                mass[..., columns] += has_clip * (alpha.sum(1) * beta.sum(1))[:, None, None]
+        return np.where(is_scored, total / mass.clip(min=LEAST_MASS), np.nan)
 
+    def _scores(self, run: Members, field: FieldName, logits: Logits) -> Floats:
+        if isinstance(self.objective, FocalLoss) or not isinstance(run.objective, FocalLoss):
+            return run.objective.scores(field, logits)
+        implied = run.objective.probabilities(field, logits)
+        return np.asarray(implied / implied.sum(axis=-1, keepdims=True))
 
-def _both_stages(run: Members, rows: Ints, alpha: Floats, beta: Floats) -> Floats:
-    candidates = (
-        fuse_replicas((run.logits(replica, epoch, rows) for replica in run.sound_replicas), alpha)
-        for epoch in run.epochs
-    )
-    return fuse_epochs(candidates, beta)
+    def _columns(self, classes: Classes, field: FieldName) -> Ints | slice:
+        span = self.classes.spans[field]
+        if len(classes.counts[field]) == len(self.classes.counts[field]):
+            return span
+        return self.classes.columns(field, classes.labels[field]) + int(span.start)
 
 
 def _weights(given: Sequence[float] | None, usable: Floats, kind: str, field: str) -> Floats:

@@ -1,106 +1,129 @@
-"""Fitting the few numbers of fusion on held-out videos, and scoring those videos out of fold."""
+"""Choosing the few numbers of fusion on held-out videos.
 
+Weights, history and balance are each judged alone, against the same starting point.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from tapjepa.core.data.annotations import Actions, Mask
-from tapjepa.core.data.classes import Floats
-from tapjepa.core.recipe import FIELDS, FieldName, FusionSettings
-from tapjepa.fuse.balance import UNTUNED, Balance, Balances, final_scores, given_balances
-from tapjepa.fuse.ensemble import Ensemble, Mixture, Mixtures
-from tapjepa.fuse.trials import FOLDS, Trial
-from tapjepa.fuse.weights import fit_mixture, likelihoods
+from tapjepa.core.arrays import Floats, Ints
+from tapjepa.core.data.annotations import Actions
+from tapjepa.core.data.labels import Classes, FieldName
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.fuse.balance import Balance, Balances, is_pair, starting_balances
+from tapjepa.fuse.blocks import in_blocks
+from tapjepa.fuse.ensemble import Ensemble, Mixtures
+from tapjepa.fuse.history import History, HistoryWeights
+from tapjepa.fuse.history_fitting import HistoryChooser, hold_contests
+from tapjepa.fuse.trials import FOLDS, NO_FOLD, Trial
+from tapjepa.fuse.weights import WeightChooser
 
 POWERS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 MIXES = (0.0, 0.25, 0.5, 0.75)
 """A power of 0 with a mix of 0 ranks as the paper does."""
 
 
+class Remembered(NamedTuple):
+    """History, and what each of some actions remembers."""
+
+    history: History
+    recollections: Callable[[], Iterable[tuple[Ints, Floats]]]
+
+
 @dataclass(frozen=True)
 class Fit:
+    """Settings that leave nothing to fit."""
+
     settings: FusionSettings
-    """They leave nothing to fit."""
-    paper: Floats
-    """The held-out scores of equations 1 and 2 with the given weights."""
-    out_of_fold: Floats
-    """The held-out scores to rank by. No row's were fitted on its own video."""
+    """Fitted on all the held-out videos, for any other video."""
+    out_of_fold: dict[str, FusionSettings]
+    """For each held-out video, settings that have not seen it."""
 
 
-def fit_fusion(ensemble: Ensemble, held_out: Actions, settings: FusionSettings) -> Fit:
-    classes = ensemble.classes
-    paper = ensemble.fuse(np.arange(len(held_out)), ensemble.mixtures(settings))
-    start = given_balances(settings)
-    if start is None or not len(held_out):
-        return Fit(_filled(settings, {}, start), paper, final_scores(paper, classes, start))
-
-    trial = Trial.of(held_out, classes)
-    everyone = np.ones(len(held_out), bool)
-    mixtures: Mixtures = {}
-    fused = paper
-    if settings.fit_weights and trial.folds.max() == FOLDS - 1:
-        mixtures, fused = _fit_weights(ensemble, held_out, settings, trial, paper, start)
-
-    candidates = {field: _candidates(field, settings, start[field]) for field in FIELDS}
-    hits = trial.hits(fused, candidates)
-
-    def best(rows: Mask) -> Balances:
-        return {f: candidates[f][trial.best(f, hits[f], rows)] for f in FIELDS}
-
-    out_of_fold = np.empty_like(fused)
-    for fold in np.unique(trial.folds):
-        inside = trial.folds == fold
-        out_of_fold[inside] = final_scores(fused[inside], classes, best(~inside))
-    return Fit(_filled(settings, mixtures, best(everyone)), paper, out_of_fold)
-
-
-def _candidates(field: FieldName, settings: FusionSettings, start: Balance) -> list[Balance]:
-    """The starting point, and then the others by their distance from it, which settles ties."""
-    powers = (start.power,) if field in settings.prior_power else POWERS
-    mixes = MIXES if UNTUNED[field].mix and settings.action_mix is None else (start.mix,)
-    grid = [Balance(power, mix) for power, mix in product(powers, mixes)]
-    return sorted(
-        grid, key=lambda other: abs(other.power - start.power) + abs(other.mix - start.mix)
-    )
-
-
-def _fit_weights(
+def fit_fusion(
     ensemble: Ensemble,
     held_out: Actions,
     settings: FusionSettings,
-    trial: Trial,
-    paper: Floats,
-    start: Balances,
-) -> tuple[Mixtures, Floats]:
-    """Fitted weights where cross-validation favours them, and the out-of-fold fused scores."""
-    given, classes = ensemble.mixtures(settings), ensemble.classes
-    found = likelihoods(ensemble, held_out)
+    fused: Floats,
+    remembered: Remembered | None = None,
+) -> Fit:
+    """`fused` are the held-out scores under the given weights."""
+    classes = ensemble.classes
+    start = starting_balances(settings, classes)
+    if not len(held_out):
+        return Fit(_filled(settings, {}, {}, start), {})
+    trial, log_p = Trial.of(held_out, classes), np.empty_like(fused)
 
-    def fit(field: FieldName, rows: Mask) -> Mixture:
-        free = (field not in settings.replica_weights, field not in settings.epoch_weights)
-        return fit_mixture(found[field], trial.worth[field], rows, given[field], free)
+    def convert(block: slice) -> None:
+        log_p[block] = ensemble.objective.log_probability(fused[block])
 
-    folds = [trial.folds == fold for fold in range(FOLDS)]
-    fused = np.empty_like(paper)
-    for inside in folds:
-        fused[inside] = ensemble.fuse(np.flatnonzero(inside), {f: fit(f, ~inside) for f in FIELDS})
+    in_blocks(convert, *fused.shape)
+    is_balanced = settings.balance == "auto"
+    has_members = ensemble.converged.sum() * ensemble.epochs > 1
+    weights = history = None
+    if is_balanced and settings.fit_weights and has_members and trial.fold_count == FOLDS:
+        weights = WeightChooser(ensemble, held_out, settings, trial, log_p)
+    if remembered and settings.history != "off" and not settings.history_weights:
+        contests = hold_contests(remembered.history, remembered.recollections(), log_p, trial)
+        history = HistoryChooser(contests, trial)
+    balance = _BalanceChooser(settings, classes, trial, log_p) if is_balanced else None
 
-    ranking = {field: [start[field]] for field in FIELDS}
-    before, after = trial.hits(paper, ranking), trial.hits(fused, ranking)
-    mixtures, everyone = {}, np.ones(len(held_out), bool)
-    for field in FIELDS:
-        hits = np.concatenate([before[field], after[field]])
-        if trial.best(field, hits, everyone):
-            mixtures[field] = fit(field, everyone)
-        for inside in folds:
-            if not trial.best(field, hits, ~inside):
-                classes.by_field(fused)[field][inside] = classes.by_field(paper)[field][inside]
-    return mixtures, fused
+    def choose(without: int) -> FusionSettings:
+        uses_history = history and (settings.history == "on" or history.wins(without))
+        return _filled(
+            settings,
+            weights.choose(without) if weights else {},
+            history.fitted(without) if history and uses_history else {},
+            balance.choose(without) if balance else start,
+        )
+
+    by_fold = [choose(fold) for fold in range(trial.fold_count)]
+    folds = zip(held_out.video_ids, trial.folds.tolist(), strict=True)
+    return Fit(choose(NO_FOLD), {video: by_fold[fold] for video, fold in folds})
+
+
+class _BalanceChooser:
+    """The power and the mix of each field: the starting ones, unless others surely gain."""
+
+    def __init__(
+        self, settings: FusionSettings, classes: Classes, trial: Trial, log_p: Floats
+    ) -> None:
+        self._trial = trial
+        self._candidates = {
+            field: _candidates(field, settings, classes) for field in classes.fields
+        }
+        self._hits = {f: np.zeros((len(some), len(log_p))) for f, some in self._candidates.items()}
+
+        def judge_block(block: slice) -> None:
+            for field, hits in trial.hits(log_p[block], block, self._candidates).items():
+                self._hits[field][:, block] = hits
+
+        in_blocks(judge_block, len(log_p), 4 * log_p.shape[1])
+
+    def choose(self, without: int) -> Balances:
+        chosen, rows = {}, self._trial.folds != without
+        for field, (start, *others) in self._candidates.items():
+            hits = self._hits[field]
+            best = self._trial.best_challenger(field, hits[1:] - hits[0], rows)
+            chosen[field] = start if best is None else others[best]
+        return chosen
+
+
+def _candidates(field: FieldName, settings: FusionSettings, classes: Classes) -> list[Balance]:
+    """The starting point, and then the others by their distance from it, which settles ties."""
+    start = starting_balances(settings, classes)[field]
+    powers = (start.power,) if field in settings.prior_power else POWERS
+    mixes = MIXES if is_pair(field, classes) and settings.action_mix is None else (start.mix,)
+    grid = [Balance(power, mix) for power, mix in product(powers, mixes)]
+    return sorted(grid, key=lambda b: abs(b.power - start.power) + abs(b.mix - start.mix))
 
 
 def _filled(
-    settings: FusionSettings, fitted: Mixtures, balances: Balances | None
+    settings: FusionSettings, fitted: Mixtures, history: HistoryWeights, balances: Balances
 ) -> FusionSettings:
     """Uniform weights stay unstated, so that the settings suit a run of any size."""
     values = settings.model_dump()
@@ -108,7 +131,10 @@ def _filled(
     for field, mixture in fitted.items():
         values["replica_weights"][field] = mixture.replicas.tolist()
         values["epoch_weights"][field] = mixture.epochs.tolist()
-    if balances:
-        values["prior_power"] = {field: balances[field].power for field in FIELDS}
+    values["history_weights"] |= {field: weights.tolist() for field, weights in history.items()}
+    if settings.history == "off" or not values["history_weights"]:
+        values |= {"history": "off", "history_weights": {}}
+    if settings.balance == "auto":
+        values["prior_power"] = {field: balance.power for field, balance in balances.items()}
         values["action_mix"] = balances["action"].mix
     return FusionSettings.model_validate(values)

@@ -1,29 +1,33 @@
 """Judging rankings on held-out actions, and telling a real gain from noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cache
+from typing import Generic, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tapjepa.core.data.annotations import Actions, Ints, Mask
-from tapjepa.core.data.classes import Classes, Floats, field_labels
-from tapjepa.core.recipe import FIELDS, FieldName
-from tapjepa.fuse.balance import Balance, evidence, hit_worth
-from tapjepa.fuse.ensemble import in_blocks
+from tapjepa.core.arrays import Doubles, Floats, Ints, Mask
+from tapjepa.core.data.annotations import Actions
+from tapjepa.core.data.labels import Classes, FieldName
+from tapjepa.fuse.balance import Balance, Balancer, is_pair, recall_weight
 
 FOLDS = 5
 STANDARD_ERRORS = 1.5
+NO_FOLD = -1
+
+Numbers = TypeVar("Numbers")
 
 
 @dataclass(frozen=True)
 class Trial:
-    classes: Classes
+    """Held-out actions, divided by video into folds."""
+
+    balancer: Balancer
     columns: dict[FieldName, Ints]
-    """Each row's true column, or -1."""
-    worth: dict[FieldName, NDArray[np.float64]]
-    """What a hit on each row is worth to MT5R."""
+    """Each row's true column within its field, or -1."""
+    weights: dict[FieldName, Doubles]
+    """What a hit on each row adds to MT5R."""
     videos: Ints
     folds: Ints
 
@@ -33,44 +37,90 @@ class Trial:
 
         In the hold-out itself most classes occur once, which would understate the rare ones.
         """
-        labels = field_labels(actions.verbs, actions.nouns)
-        columns = {field: classes.columns(field, labels[field]) for field in FIELDS}
-        worth = {
-            field: hit_worth(classes.prior(field)).astype(np.float64)[column] * (column >= 0)
+        columns = {field: classes.columns(field, some) for field, some in actions.labels.items()}
+        weights = {
+            field: recall_weight(classes.prior(field)).astype(np.float64)[column] * (column >= 0)
             for field, column in columns.items()
         }
         videos = np.unique(actions.video_ids, return_inverse=True)[1]
         largest_first = np.argsort(-np.bincount(videos), kind="stable")
-        return cls(classes, columns, worth, videos, np.argsort(largest_first)[videos] % FOLDS)
+        folds = np.argsort(largest_first)[videos] % FOLDS
+        return cls(Balancer(classes), columns, weights, videos, folds)
+
+    @property
+    def fold_count(self) -> int:
+        """Five, unless there are fewer videos."""
+        return int(self.folds.max()) + 1
 
     def hits(
-        self, fused: Floats, candidates: Mapping[FieldName, Sequence[Balance]]
+        self, log_p: Floats, rows: Ints | slice, candidates: Mapping[FieldName, Sequence[Balance]]
     ) -> dict[FieldName, Mask]:
         """For each field, [candidate, row]: whether the label is in the top 5, ties against it."""
-        hits = {f: np.zeros((len(candidates[f]), len(fused)), bool) for f in FIELDS}
-
-        def judge_block(block: slice) -> None:
-            for field, found in evidence(fused[block], self.classes).items():
-                for index, balance in enumerate(candidates[field]):
-                    scores = found.balanced(balance)
-                    true = np.take_along_axis(scores, self.columns[field][block, None], axis=1)
-                    hits[field][index, block] = np.count_nonzero(scores >= true, axis=1) <= 5
-
-        in_blocks(judge_block, len(fused))
+        hits = {}
+        for field, balances in candidates.items():
+            has_parts = is_pair(field, self.balancer.classes)
+            implied = self.balancer.implied_by_parts(log_p) if has_parts else None
+            found = []
+            for balance in balances:
+                scores = self.balancer.field_scores(log_p, field, balance, implied)
+                true = np.take_along_axis(scores, self.columns[field][rows, None], axis=1)
+                found.append(np.count_nonzero(scores >= true, axis=1) <= 5)
+            hits[field] = np.stack(found)
         return hits
 
-    def best(self, field: FieldName, hits: Mask, rows: Mask) -> int:
-        """The candidate with the largest sure gain over the first on these rows, or else 0."""
-        if not rows.any():
-            return 0
-        gains = ((hits.astype(np.int8) - hits[0]) * self.worth[field])[:, rows]
+    def sure_gains(self, gains: Doubles, rows: Mask, extra_variance: float = 0.0) -> Doubles:
+        """The sum over these rows of gains [candidate, row], less a margin for its noise."""
+        gains = gains[:, rows]
         videos = np.unique(self.videos[rows], return_inverse=True)[1]
         by_video = np.stack([np.bincount(videos, gain) for gain in gains])
         centred = by_video - by_video.mean(axis=1, keepdims=True)
         # Few videos understate the noise, so it is never taken below that of independent rows.
         variance = np.maximum(np.square(centred).sum(axis=1), np.square(gains).sum(axis=1))
+        return np.asarray(gains.sum(axis=1) - STANDARD_ERRORS * np.sqrt(variance + extra_variance))
+
+    def best_challenger(self, field: FieldName, changes: Doubles, rows: Mask) -> int | None:
+        """The candidate whose changes in hits [candidate, row] surely gain most, if any do."""
+        if not (rows.any() and len(changes)):
+            return None
+        classes = self.balancer.classes
         # A small hold-out may lack the rare classes altogether, so allow for one unseen row.
-        variance[1:] += (
-            hit_worth(self.classes.prior(field))[self.classes.counts[field] > 0].mean() ** 2
-        )
-        return int(np.argmax(gains.sum(axis=1) - STANDARD_ERRORS * np.sqrt(variance)))
+        typical = recall_weight(classes.prior(field))[classes.counts[field] > 0].mean()
+        gains = self.sure_gains(changes * self.weights[field], rows, float(typical) ** 2)
+        return int(gains.argmax()) if gains.max() > 0 else None
+
+
+class CrossValidation(Generic[Numbers]):
+    """Numbers fitted without each fold, and what they gain on rows that they were not fitted on.
+
+    To decide for one fold whether fitting pays, the other folds are cross-validated among
+    themselves. So nothing that is chosen for a fold has seen its labels, even indirectly.
+    `measure` gives the gains [set of numbers, ..., row] of several sets on some rows.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        fit: Callable[[Mask], Numbers],
+        measure: Callable[[list[Numbers], Ints], Doubles],
+    ) -> None:
+        @cache
+        def fit_without(folds: frozenset[int]) -> Numbers:
+            return fit(~np.isin(trial.folds, list(folds)))
+
+        self._fit_without, folds = fit_without, range(trial.fold_count)
+        self._gains: dict[int, Doubles] = {}
+        for fold in folds:
+            rows = np.flatnonzero(trial.folds == fold)
+            excluded = [NO_FOLD, *(other for other in folds if other != fold)]
+            gains = measure([self.fitted(fold, other) for other in excluded], rows)
+            for other, some in zip(excluded, gains, strict=True):
+                empty = np.zeros((*some.shape[:-1], len(trial.folds)))
+                self._gains.setdefault(other, empty)[..., rows] = some
+
+    def fitted(self, *without: int) -> Numbers:
+        """The numbers fitted on all but these folds."""
+        return self._fit_without(frozenset(without) - {NO_FOLD})
+
+    def gains(self, without: int) -> Doubles:
+        """[..., row]: each row's gain from numbers fitted on neither its fold nor this one."""
+        return self._gains.get(without, np.zeros_like(self._gains[NO_FOLD]))

@@ -1,125 +1,157 @@
-"""The epochs: stream, step, score, save."""
+"""The epochs of one turn: stream, step, score, save."""
 
-import math
 import time
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tapjepa.core.scoring.objectives import ALPHA, GAMMA
-from tapjepa.core.store.runs import probe_path
+from tapjepa.core.arrays import Logits
+from tapjepa.core.store.replicas import EpochEntry, ReplicaFolder
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part
 from tapjepa.core.system.console import progress, say
-from tapjepa.core.system.processes import Rank
-from tapjepa.probe.group import from_first
-from tapjepa.probe.model import save_probe
+from tapjepa.probe.divergence import Yardsticks, mean_loss
 from tapjepa.probe.replica import Replica
-from tapjepa.probe.schedule import Schedule, rate_factor
+from tapjepa.probe.schedule import Schedule, rate_factor, tokens_to_keep
 from tapjepa.probe.scoring import Scorer
+from tapjepa.probe.step import Batch, Stepper
 
 SAVE_EVERY_SECONDS = 420.0
-UNDECIDED_LOSS = (1 - ALPHA) * 0.5**GAMMA * math.log(2)
-"""For each class, at a logit of zero. A replica that does ten times worse has diverged."""
+
+EpochListener = Callable[[Replica, ReplicaFolder], None]
 
 
 class Loop:
-    def __init__(self, numbers: list[int], schedule: Schedule, scorer: Scorer) -> None:
-        self.run, self.engine, self.stream = scorer.run, scorer.engine, scorer.stream
-        self.schedule, self.scorer, self.rank = schedule, scorer, Rank.in_job()
-        self.total_steps = schedule.steps_until(schedule.settings.epochs)
-        self.replicas = []
-        for number in numbers:
-            width, device = self.engine.stored.width, self.engine.device
-            replica = Replica(number, self.run.recipe, width, self.run.classes, device)
-            if self._state_path(replica).exists():
-                replica.resume(self._state_path(replica), schedule.clips)
-            self.replicas.append(replica)
+    """Trains some replicas side by side, on one stream of batches."""
+
+    def __init__(
+        self,
+        folders: dict[int, ReplicaFolder],
+        schedule: Schedule,
+        stepper: Stepper,
+        scorer: Scorer,
+        turn: int,
+        listener: EpochListener | None = None,
+    ) -> None:
+        self.folders, self.schedule, self.stepper, self.scorer = folders, schedule, stepper, scorer
+        self.run, self.team, self.turn, self.listener = scorer.run, scorer.team, turn, listener
+        self.epochs = schedule.settings.epochs
+        self.yardsticks = Yardsticks.of(stepper, schedule)
+        self.replicas = [Replica(number, stepper.runner) for number in folders]
+        for replica in self.replicas:
+            replica.resume(folders[replica.number])
         self._saved_at = time.monotonic()
 
     def train(self) -> None:
-        done, first = min(replica.steps for replica in self.replicas), self.rank.number == 0
-        with progress("Training", self.total_steps, "step", done, show=first) as self._bar:
-            for epoch in range(1, self.schedule.settings.epochs + 1):
+        """Go on until every replica has finished or diverged."""
+        done = min(replica.steps for replica in self.replicas)
+        total, shown = self.schedule.steps_until(self.epochs), self.team.number == 0
+        with progress("Training", total, "step", done, shown and self.team.is_leader) as self._bar:
+            for epoch in range(1, self.epochs + 1):
                 # A crash between two replicas' saves leaves one ahead. It sits out until level.
                 if behind := [r for r in self.replicas if len(r.epoch_log) < epoch]:
-                    self._bar.set_description(f"Epoch {epoch}", refresh=False)
-                    started, waited = time.perf_counter(), self.stream.waited_seconds
+                    started, waited = time.perf_counter(), self.scorer.stream.waited_seconds
                     self._train_epoch(epoch, behind)
                     timing = {
                         "seconds": time.perf_counter() - started,
-                        "waited_seconds": self.stream.waited_seconds - waited,
+                        "waited_seconds": self.scorer.stream.waited_seconds - waited,
                     }
                     # Scoring can take minutes, which must not add to what a crash would lose.
                     self._save_if_older(behind, SAVE_EVERY_SECONDS / 4)
                     self._end_epoch(epoch, behind, timing)
 
     def _train_epoch(self, epoch: int, replicas: list[Replica]) -> None:
-        first = min(replica.steps for replica in replicas)
-        batches = self.schedule.batches(epoch)[first - self.schedule.steps_until(epoch - 1) :]
-        shares = [batch[self.rank.number :: self.rank.total] for batch in batches]
-        streamed = zip(batches, shares, self.stream.batches(shares), strict=True)
-        for step, (batch, share, records) in enumerate(streamed, start=first):
-            self.engine.step(
+        schedule, shape = self.schedule, self.stepper.runner.shape
+        first, total = min(replica.steps for replica in replicas), schedule.steps_until(self.epochs)
+        done = first - schedule.steps_until(epoch - 1)
+        batches, targets = schedule.batches(epoch)[done:], schedule.targets(epoch)
+        parts = [list(self.team.my_part(batch)) for batch in batches]
+        paced = self.scorer.pacer.paced((self.turn, epoch, 0), parts, done)
+        streamed = zip(batches, parts, self.scorer.stream.batches(paced), strict=True)
+        for step, (whole, clips, records) in enumerate(streamed, start=first):
+            wanted = np.array([targets[clip.split][clip.row] for clip in clips], np.int64)
+            self.stepper.step(
                 [replica for replica in replicas if replica.steps == step],
-                records,
-                self.schedule.labels(share),
-                self.engine.tokens_to_keep(share, epoch),
-                len(batch),
-                rate_factor(step, self.total_steps, self.schedule.settings.warmup),
+                Batch(records, wanted, tokens_to_keep(shape, clips, epoch), len(whole)),
+                rate_factor(step, total, schedule.settings.warmup),
             )
             self._bar.update()
             self._save_if_older(replicas, SAVE_EVERY_SECONDS)
         for replica in replicas:
             replica.read_losses()
 
-    def _end_epoch(self, epoch: int, replicas: list[Replica], timing: dict[str, float]) -> None:
+    def _end_epoch(self, epoch: int, replicas: list[Replica], timing: dict[str, Any]) -> None:
         probes = [replica.probe for replica in replicas]
-        scores = {part: self.scorer.score(probes, part) for part in self.scorer.views}
+        parts = [part for part in (HOLDOUT, TEST) if part in self.scorer.clips]
+        scores = {
+            part: self.scorer.score(probes, part, (self.turn, epoch, place))
+            for place, part in enumerate(parts, start=1)
+        }
         diverged = []
         for index, replica in enumerate(replicas):
             steps = replica.step_log[self.schedule.steps_until(epoch - 1) :]
-            loss = float(np.mean([step["loss"] for step in steps]))
-            replica.epoch_log.append({"epoch": epoch, "loss": loss, **timing})
-            if self.rank.number:
-                continue
-            if not (
-                loss < 10 * UNDECIDED_LOSS * sum(self.run.classes.sizes)
-                and all(self.scorer.all_finite(scores[part][index], part) for part in scores)
-            ):
-                say(f"Replica {replica.number} diverged in epoch {epoch}. Fusion leaves it out.")
-                diverged.append(replica.number)
-                self._end(replica, epoch, diverged=True)
-                continue
-            replica.epoch_log[-1]["mt5r"] = self.scorer.holdout_mt5r(scores["holdout"][index])
-            self._bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            if epoch in self.run.kept_epochs:
-                save_probe(replica.probe, probe_path(self.run.folder, replica.number, epoch))
-            for part, logits in scores.items():
-                self.run.write_scores(replica.number, epoch, part, logits[index])
-            if epoch == self.schedule.settings.epochs:
-                self._end(replica, epoch, diverged=False)
-            else:
-                self._save([replica])
-        diverged = from_first(diverged)
+            skipped = sum(step.skipped for step in steps)
+            entry = EpochEntry(epoch=epoch, loss=mean_loss(steps), skipped_steps=skipped, **timing)
+            replica.epoch_log.append(entry)
+            if self.team.is_leader:
+                own = {part: logits[index] for part, logits in scores.items()}
+                if not self._record_epoch(replica, own):
+                    diverged.append(replica.number)
+        diverged = self.team.from_leader(diverged)
         self.replicas = [replica for replica in self.replicas if replica.number not in diverged]
+        if self.team.is_leader and (going := [r for r in replicas if r.number not in diverged]):
+            say(_summary(going, self.epochs))
+
+    def _record_epoch(self, replica: Replica, scores: dict[Part, Logits]) -> bool:
+        """Write what an epoch gave. False if the replica has diverged."""
+        folder, entry = self.folders[replica.number], replica.epoch_log[-1]
+        epoch, is_last = entry.epoch, entry.epoch == self.epochs
+        fault = self.yardsticks.fault(replica.step_log, entry.loss or 0.0, is_last)
+        if not all(self.scorer.all_finite(logits, part) for part, logits in scores.items()):
+            fault = "its scores are not finite"
+        if fault:
+            say(f"Replica {replica.number} diverged in epoch {epoch}: {fault}. It is left out.")
+            replica.write_logs(folder)
+            folder.end(epoch, diverged=True)
+            return False
+        if entry.skipped_steps:
+            say(
+                f"Replica {replica.number} skipped {entry.skipped_steps} of epoch {epoch}'s "
+                "steps, whose gradients were not finite."
+            )
+        figures = self.scorer.held_out_figures(scores[HOLDOUT])
+        replica.epoch_log[-1] = entry.model_copy(update=figures)
+        if epoch in self.run.fused_epochs:
+            folder.write_probe(epoch, self.stepper.runner.probe_bytes(replica.probe))
+        for part, logits in scores.items():
+            folder.write_scores(epoch, str(part), logits, self.scorer.origins[part])
+        folder.commit()
+        if self.listener:
+            self.listener(replica, folder)
+        if is_last:
+            replica.write_logs(folder)
+            folder.end(epoch, diverged=False)
+        else:
+            self._save([replica])
+        return True
 
     def _save_if_older(self, replicas: list[Replica], seconds: float) -> None:
-        if self.rank.number == 0 and time.monotonic() - self._saved_at > seconds:
+        if self.team.is_leader and time.monotonic() - self._saved_at > seconds:
             self._save(replicas)
 
     def _save(self, replicas: list[Replica]) -> None:
         for replica in replicas:
-            replica.save(self._state_path(replica), self.schedule.clips)
-            self._write_logs(replica)
+            replica.save(self.folders[replica.number])
         self._saved_at = time.monotonic()
 
-    def _end(self, replica: Replica, epoch: int, diverged: bool) -> None:
-        self._write_logs(replica)
-        self.run.end_replica(replica.number, epoch, diverged)
-        self._state_path(replica).unlink(missing_ok=True)
 
-    def _write_logs(self, replica: Replica) -> None:
-        self.run.write_log(replica.number, "steps", replica.step_log)
-        self.run.write_log(replica.number, "epochs", replica.epoch_log)
-
-    def _state_path(self, replica: Replica) -> Path:
-        return self.run.replica_folder(replica.number) / "state.pt"
+def _summary(replicas: list[Replica], epochs: int) -> str:
+    """One line with the means over some replicas of their latest epoch's figures."""
+    entries = [replica.epoch_log[-1] for replica in replicas]
+    numbers = ",".join(str(replica.number) for replica in replicas)
+    loss = np.mean([entry.loss or 0.0 for entry in entries])
+    line = f"Epoch {entries[0].epoch}/{epochs}, replicas {numbers}: loss {loss:.3f}"
+    if not entries[0].top1:
+        return line
+    top1, mt5r = np.mean([[e.top1["action"] or 0, e.mt5r["action"] or 0] for e in entries], axis=0)
+    return f"{line}; held-out action top-1 {top1:.1f}, MT5R {mt5r:.1f}"

@@ -1,33 +1,28 @@
 """The attentive probe (paper, section 2.3)."""
 
 import math
-from pathlib import Path
+from collections.abc import Sequence
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tapjepa.core.data.classes import Classes
-from tapjepa.core.errors import StoreError, TapJepaError
 from tapjepa.core.nn.block import Block, Mlp
-from tapjepa.core.recipe import FIELDS, ProbeSettings
-from tapjepa.core.scoring.objectives import logit_of
-from tapjepa.core.system.files import write_bytes
+from tapjepa.core.recipe import ProbeSettings
+from tapjepa.probe.cost import MLP_RATIO, probe_width
 
 EPSILON = 1e-5
-MLP_RATIO = 4
 INITIAL_DEVIATION = 0.02
 
 
 class QueryBlock(nn.Module):
     """Cross-attention from one learned query for each field to a clip's tokens."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, fields: int) -> None:
         super().__init__()
         self.heads = heads
-        self.queries = nn.Parameter(torch.zeros(len(FIELDS), width))
+        self.queries = nn.Parameter(torch.zeros(fields, width))
         self.norm1 = nn.LayerNorm(width, EPSILON)
         self.q = nn.Linear(width, width)
         self.kv = nn.Linear(width, 2 * width)
@@ -35,7 +30,7 @@ class QueryBlock(nn.Module):
         self.mlp = Mlp(width, MLP_RATIO * width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens [B, N, D] give [B, 3, D].
+        """Tokens [B, N, D] give [B, fields, D].
 
         The queries do not depend on the clip. So the keys' projection and `norm1`'s gain are
         folded into them, and the values' projection follows the weighted sum. The keys' biases
@@ -57,24 +52,22 @@ class QueryBlock(nn.Module):
         return out
 
 
-class Probe(nn.Module):
-    def __init__(self, settings: ProbeSettings, token_width: int, sizes: tuple[int, ...]) -> None:
+class AttentiveProbe(nn.Module):
+    """Self-attention over a clip's tokens, then one query and one classifier for each field."""
+
+    def __init__(self, settings: ProbeSettings, token_width: int, sizes: Sequence[int]) -> None:
         super().__init__()
-        self.width = width = settings.width or token_width
-        if width % settings.heads:
-            raise TapJepaError(
-                f"probe.heads is {settings.heads}; it must divide the width, {width}."
-            )
+        self.sizes, width = list(sizes), probe_width(settings, token_width)
         self.narrow = nn.Linear(token_width, width) if width != token_width else nn.Identity()
         self.blocks = nn.ModuleList(
             Block(width, MLP_RATIO * width, settings.heads, EPSILON)
             for _ in range(settings.blocks - 1)
         )
-        self.query_block = QueryBlock(width, settings.heads)
+        self.query_block = QueryBlock(width, settings.heads, len(sizes))
         self.classifiers = nn.ModuleList(nn.Linear(width, size) for size in sizes)
 
     def forward(self, tokens: Tensor, recompute: bool = False) -> Tensor:
-        """Tokens [B, N, D] give fp32 logits [B, verbs + nouns + actions]."""
+        """Tokens [B, N, D] give fp32 logits [B, sum(sizes)]."""
         x = self.narrow(tokens).float()
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if recompute else block(x)
@@ -82,41 +75,18 @@ class Probe(nn.Module):
         return torch.cat([classify(summary) for classify, summary in fields], dim=1).float()
 
     @torch.no_grad()
-    def initialise(self, generator: torch.Generator, classes: Classes) -> None:
-        """As Meta does, except that each class starts at its prior rather than at one half."""
+    def initialise(self, generator: torch.Generator, first_bias: Tensor) -> None:
+        """As Meta does, except that the classifiers start at the biases [class] that are given."""
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
                 # Meta truncates at 100 deviations, which no draw reaches.
                 parameter.normal_(0, INITIAL_DEVIATION, generator=generator)
             else:
-                parameter.fill_(name.endswith("weight"))
+                is_norm_gain = name.endswith("weight")
+                parameter.fill_(1.0 if is_norm_gain else 0.0)
         for number, block in enumerate(self.blocks, start=1):
             for output in ("attn.proj.weight", "mlp.fc2.weight"):
                 block.get_parameter(output).div_(math.sqrt(2 * number))
         self.query_block.mlp.fc2.weight.div_(math.sqrt(2 * (len(self.blocks) + 1)))
-        for field, classifier in zip(FIELDS, self.classifiers, strict=True):
-            classifier.get_parameter("bias").copy_(torch.from_numpy(logit_of(classes.prior(field))))
-
-
-def blank_probe(
-    settings: ProbeSettings, token_width: int, classes: Classes, device: torch.device | str
-) -> Probe:
-    """A probe whose weights are yet to be initialised or loaded."""
-    with torch.device("meta"):
-        probe = Probe(settings, token_width, classes.sizes)
-    return probe.to_empty(device=device)
-
-
-def save_probe(probe: Probe, path: Path) -> None:
-    halves = {name: tensor.to("cpu", torch.float16) for name, tensor in probe.state_dict().items()}
-    write_bytes(path, safetensors.torch.save(halves))
-
-
-def load_probe(probe: Probe, path: Path) -> Probe:
-    try:
-        probe.load_state_dict(safetensors.torch.load_file(path))
-    except (FileNotFoundError, safetensors.SafetensorError, RuntimeError):
-        raise StoreError(
-            f"{path} is missing or damaged. A run keeps only the probes of its fused epochs."
-        ) from None
-    return probe
+        for classifier, bias in zip(self.classifiers, first_bias.split(self.sizes), strict=True):
+            classifier.get_parameter("bias").copy_(bias)

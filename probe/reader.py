@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from tapjepa.core.arrays import Doubles, Floats
 from tapjepa.core.data.annotations import Split
-from tapjepa.core.data.classes import Floats
-from tapjepa.core.data.windows import EVALUATION, gap_ns, make_views, split_draws
+from tapjepa.core.data.windows import EVALUATION, View, clip_ids
 from tapjepa.core.errors import StoreError
 from tapjepa.core.nn.codec import decode
 from tapjepa.core.store.tokens import TokenStore
@@ -18,38 +17,45 @@ from tapjepa.core.store.work import Work
 
 @dataclass(frozen=True)
 class StoredClip:
-    """Tokens are [N, D]. Times are seconds from the start of the video."""
+    """One clip of a store. Tokens are [N, D], and times are seconds from the video's start."""
 
     encoder: Floats
     predictor: Floats
-    frame_times: NDArray[np.float64]
+    frame_times: Doubles
     gap_seconds: float
     stand_in_frames: int
     redone_in_bf16: bool
+    """It overflowed fp16. On a card without bf16 it was redone in fp32."""
 
 
 class SplitReader:
+    """The clips of one split, by the ids of their actions."""
+
     def __init__(self, store: TokenStore, split: Split) -> None:
         if split not in (splits := store.work.annotations.splits):
             raise StoreError(f"{store.path} has no split {split!r}, only {', '.join(splits)}.")
         self._store, self._split, self._actions = store, split, splits[split]
-        self.narration_ids = self._actions.narration_ids
+        self.narration_ids = self._actions.ids
         self._rows = {name: row for row, name in enumerate(self.narration_ids)}
+        self._views = [view for own, view in store.work.request.arrays() if own == split]
 
     def read(self, narration_id: str, draw: int | None = None) -> StoredClip:
         """An action's evaluation view, or one of its augmented draws, counted from 0."""
-        store, cache = self._store, self._store.work.recipe.cache
-        number = EVALUATION if draw is None else draw
+        store, view = self._store, EVALUATION if draw is None else View("draw", draw)
         if narration_id not in self._rows:
             raise StoreError(f"The {self._split} split has no action {narration_id!r}.")
-        if number not in (draws := split_draws(self._split, cache.draws)):
-            choices = ", ".join("None" if other == EVALUATION else str(other) for other in draws)
-            raise StoreError(f"The {self._split} split has no draw={draw}. Choose from {choices}.")
-        (view,) = make_views(self._actions, self._split, number, [self._rows[narration_id]])
-        if view.start_ns < gap_ns(cache.seed, narration_id, number):
-            raise StoreError(f"{view} has no legal frame: it would end before its video begins.")
+        if view not in self._views:
+            choices = ["None"] * (EVALUATION in self._views)
+            choices += [str(other.number) for other in self._views if other.kind == "draw"]
+            raise StoreError(
+                f"The {self._split} split has no draw={draw}. Choose from {', '.join(choices)}."
+            )
+        one = self._actions.take(np.array([row := self._rows[narration_id]]))
+        clip = clip_ids(self._split, view, one, [0])[0]._replace(row=row)
+        if not store.work.recipe.window.has_frame(one, view, store.first_frame_ns)[0]:
+            raise StoreError(f"{clip} has no legal frame: it would end before its video begins.")
         buffer = store.layout.buffer(1)
-        store.read_into(view, buffer[0])
+        store.read_into(clip, buffer[0])
         record = store.layout.record(buffer[0])
         tokens = decode(torch.from_numpy(buffer), store.layout)[0].numpy()
         return StoredClip(

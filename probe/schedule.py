@@ -1,92 +1,101 @@
-"""Which clips a run trains on, in what order, and at what rate."""
+"""Which clips a run trains on, with which targets, in what order, and at what rate."""
 
-import hashlib
 import math
-from dataclasses import dataclass
 from fractions import Fraction
-from typing import Self
+from itertools import cycle
 
 import numpy as np
 
-from tapjepa.core.data.annotations import Actions, Ints, Split
-from tapjepa.core.data.classes import Classes, field_labels
-from tapjepa.core.data.windows import View
+from tapjepa.core.arrays import Ints
+from tapjepa.core.data.annotations import Split
+from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids, clip_seed
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.recipe import FIELDS, Recipe, TrainSettings
+from tapjepa.core.recipe import Recipe
 from tapjepa.core.store.runs import Run
 from tapjepa.core.store.tokens import TokenStore
-from tapjepa.core.store.work import Work
+from tapjepa.probe.cost import ProbeShape
+from tapjepa.probe.recognition import NOTHING, actions_under_way
 
 
-def holdout_rows(validation: Actions, share: float) -> Ints:
-    """The rows of whole videos. No seed moves them, and a larger share holds a smaller one."""
-    videos = sorted(set(validation.video_ids), key=lambda v: hashlib.sha256(v.encode()).digest())
-    held = videos[: math.ceil(Fraction(str(share)) * len(videos))]
-    return np.flatnonzero(np.isin(validation.video_ids, held))
+def epoch_views(recipe: Recipe, epochs: int) -> list[View]:
+    """The view of each epoch. The plain ones are spread evenly, and the draws take turns."""
+    if not recipe.cache.draws:
+        return [EVALUATION] * epochs
+    plain = Fraction(str(recipe.train.plain_epochs)) if recipe.cache.plain else 0
+    draws, last = cycle(recipe.draws), recipe.train.epochs
+    views = []
+    for epoch in range(1, epochs + 1):
+        # Counted back from the last epoch, which is plain.
+        is_plain = math.ceil((last - epoch + 1) * plain) > math.ceil((last - epoch) * plain)
+        views.append(EVALUATION if is_plain else next(draws))
+    return views
 
 
-def describe_run(work: Work, name: str, recipe: Recipe) -> Run:
-    annotations = work.annotations
-    train, validation = annotations.split("train"), annotations.split("validation")
-    held = holdout_rows(validation, recipe.train.holdout)
-    verbs = np.concatenate([train.verbs, np.delete(validation.verbs, held)])
-    nouns = np.concatenate([train.nouns, np.delete(validation.nouns, held)])
-    classes = Classes.count(verbs, nouns, len(annotations.verb_names), len(annotations.noun_names))
-    return Run(work, name, recipe, classes, held, len(held) < len(validation), work.skipped_videos)
+def training_clips(run: Run, store: TokenStore, view: View) -> list[ClipId]:
+    """The clips of a run's training actions in one view."""
+    clips = []
+    for split, rows in run.training_rows.items():
+        actions = run.work.annotations.split(split)
+        usable = run.recipe.window.has_frame(actions, view, store.first_frame_ns)
+        usable &= ~actions.in_videos(run.stored.left_out_videos)
+        clips += clip_ids(split, view, actions, rows[usable[rows]].tolist())
+    return clips
 
 
-@dataclass(frozen=True)
 class Schedule:
-    settings: TrainSettings
-    draws: list[list[View]]
-    """For each draw, the clips of the training actions that have one."""
-    columns: dict[Split, Ints]
-    """The logit columns [row, field] of each action's labels."""
+    """The batches of a run's epochs, which count from 1."""
 
-    @classmethod
-    def of(cls, run: Run, store: TokenStore) -> Self:
-        held_rows = set(run.holdout_rows.tolist())
-        draws = [
-            [
-                view
-                for view in store.stored_views("train", draw)
-                + store.stored_views("validation", draw)
-                if view.video_id not in run.left_out_videos
-                and (view.split == "train" or view.row not in held_rows)
-            ]
-            for draw in range(min(run.recipe.cache.draws, run.recipe.train.epochs))
-        ]
-        if not all(draws):
-            raise TapJepaError(f"{store.path} has no clip to train on in draw {draws.index([])}.")
-        classes, columns = run.classes, {}
-        for split, actions in run.work.annotations.splits.items():
-            labels = field_labels(actions.verbs, actions.nouns)
-            fields = [classes.columns(f, labels[f]) + classes.offsets[f] for f in FIELDS]
-            columns[split] = np.stack(fields, axis=1)
-        return cls(run.recipe.train, draws, columns)
-
-    @property
-    def clips(self) -> int:
-        return sum(map(len, self.draws))
-
-    def views(self, epoch: int) -> list[View]:
-        """Epochs count from 1, and each takes the next draw."""
-        return self.draws[(epoch - 1) % len(self.draws)]
+    def __init__(self, run: Run, store: TokenStore) -> None:
+        self.run, self.settings = run, run.recipe.train
+        self._views = epoch_views(run.recipe, self.settings.epochs)
+        self.clips = {view: training_clips(run, store, view) for view in dict.fromkeys(self._views)}
+        for view, clips in self.clips.items():
+            if not clips:
+                raise TapJepaError(f"{store.path} has no clip to train on in {view.name}.")
+        self._cutoffs: dict[tuple[Split, View], Ints] = {}
 
     def steps_until(self, epoch: int) -> int:
         """The number of steps taken when an epoch is over."""
         size = self.settings.batch_clips
-        return sum(math.ceil(len(self.views(done)) / size) for done in range(1, epoch + 1))
+        return sum(math.ceil(len(self.clips[view]) / size) for view in self._views[:epoch])
 
-    def batches(self, epoch: int) -> list[list[View]]:
-        """The global batches of an epoch, from a shuffle of all its clips."""
-        views, size = self.views(epoch), self.settings.batch_clips
-        order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(views)).tolist()
-        return [[views[i] for i in order[at : at + size]] for at in range(0, len(views), size)]
+    def batches(self, epoch: int) -> list[list[ClipId]]:
+        """The whole batches of an epoch, from a shuffle of all its clips."""
+        clips, size = self.clips[self._views[epoch - 1]], self.settings.batch_clips
+        order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(clips)).tolist()
+        return [[clips[i] for i in order[at : at + size]] for at in range(0, len(clips), size)]
 
-    def labels(self, views: list[View]) -> Ints:
-        rows = [self.columns[view.split][view.row] for view in views]
-        return np.array(rows, np.int64).reshape(-1, len(FIELDS))
+    def targets(self, epoch: int) -> dict[Split, Ints]:
+        """[row, field] for each trained split: its true columns, then any labels to recognise."""
+        targets = {}
+        for split in self.run.training_rows:
+            actions = self.run.work.annotations.split(split)
+            columns = [self.run.classes.true_columns(actions.labels)]
+            if self.run.recipe.history.enabled:
+                rows = self._under_way(split, epoch)
+                for labels in actions.annotated.values():
+                    columns.append(np.where(rows == NOTHING, NOTHING, labels[rows])[:, None])
+            targets[split] = np.hstack(columns)
+        return targets
+
+    def _under_way(self, split: Split, epoch: int) -> Ints:
+        actions, window = self.run.work.annotations.split(split), self.run.recipe.window
+        view = self._views[epoch - 1]
+        if (split, view) not in self._cutoffs:
+            gaps = [window.gap_before(action_id, view) for action_id in actions.ids]
+            self._cutoffs[split, view] = actions.start_ns - np.array(gaps)
+        rng = np.random.default_rng([self.settings.seed, epoch, *split.encode()])
+        return actions_under_way(actions, self._cutoffs[split, view], window.span_ns, rng)
+
+
+def tokens_to_keep(shape: ProbeShape, clips: list[ClipId], epoch: int) -> Ints | None:
+    """Indices [clip, kept] under token dropout, which follow the clip and not the process."""
+    seen, count = len(shape.seen), shape.kept_tokens
+    if count == seen:
+        return None
+    seeds = (clip_seed(shape.recipe.train.seed, clip.action_id, epoch) for clip in clips)
+    kept = [np.random.default_rng(seed).permutation(seen)[:count] for seed in seeds]
+    return np.array(kept, np.int64).reshape(len(clips), count)
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:

@@ -1,113 +1,152 @@
-"""Scoring the held-out and test actions, each exactly once on any number of processes."""
+"""Scoring the held-out and test clips, each exactly once on any number of processes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch.distributed as dist
+import torch
+from torch import nn
 
-from tapjepa.core.data.classes import field_labels
-from tapjepa.core.data.windows import EVALUATION, View
-from tapjepa.core.errors import StoreError
-from tapjepa.core.recipe import FIELDS, FieldName
-from tapjepa.core.scoring.metrics import hits_of, mt5r, top_labels
-from tapjepa.core.store.runs import Logits, Part, Run, probe_path
+from tapjepa.core.arrays import Logits
+from tapjepa.core.data.labels import FieldName
+from tapjepa.core.data.windows import ClipId
+from tapjepa.core.scoring.metrics import class_mean, hits_of, top_labels
+from tapjepa.core.store.lineage import Standing
+from tapjepa.core.store.replicas import ReplicaFolder
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run
 from tapjepa.core.store.tokens import TokenStore
-from tapjepa.core.system.console import progress, say
+from tapjepa.core.system.board import Board
+from tapjepa.core.system.console import progress
 from tapjepa.core.system.processes import Rank
-from tapjepa.probe.model import Probe, blank_probe, load_probe
-from tapjepa.probe.step import Engine
+from tapjepa.probe.cost import ProbeShape
+from tapjepa.probe.pacing import Pacer
+from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.stream import TokenStream
+from tapjepa.probe.teams import ALONE, Team
+
+ScoredClips = dict[Part, dict[int, ClipId]]
+"""For each part, its clips by their row in its scores."""
 
 
-def scored_views(run: Run, store: TokenStore) -> dict[Part, dict[int, View]]:
-    """For each part, the stored evaluation views by their row in its scores."""
-    validation = {view.row: view for view in store.stored_views("validation", EVALUATION)}
-    held = enumerate(run.holdout_rows.tolist())
-    views: dict[Part, dict[int, View]] = {
-        "holdout": {index: validation[row] for index, row in held if row in validation}
-    }
-    if "test" in run.work.annotations.splits:
-        views["test"] = {view.row: view for view in store.stored_views("test", EVALUATION)}
-    return views
+def scored_clips(run: Run, store: TokenStore) -> ScoredClips:
+    """All that a run scores. That includes any other gap for which the store has every clip."""
+    parts = [HOLDOUT, TEST] if "test" in run.work.annotations.splits else [HOLDOUT]
+    if scan := run.recipe.scan:
+        parts += [Part(part.rows, scan) for part in parts]
+    clips = {part: run.clips_of(part, store) for part in parts}
+    for split, view in store.arrays():
+        if view.kind == "gap" and split == run.stored.holdout_split:
+            found = run.clips_of(Part("holdout", view), store)
+            if not store.lacking(found.values()):
+                clips[Part("holdout", view)] = found
+    return clips
 
 
 class Scorer:
+    """Runs a team's probes over the parts of a run."""
+
     def __init__(
-        self, run: Run, views: dict[Part, dict[int, View]], engine: Engine, stream: TokenStream
+        self,
+        run: Run,
+        clips: ScoredClips,
+        runner: ProbeRunner,
+        stream: TokenStream,
+        team: Team,
+        pacer: Pacer,
     ) -> None:
-        self.run, self.views, self.engine, self.stream = run, views, engine, stream
-        self.rank = Rank.in_job()
+        self.run, self.clips, self.runner, self.stream = run, clips, runner, stream
+        self.team, self.pacer = team, pacer
+        self.origins = {part: run.origin_of(part) for part in clips}
 
-    def score(self, probes: Sequence[Probe], part: Part) -> Logits:
-        """Logits [probe, action, class]. Only the first process has all the rows."""
-        shape = (len(probes), len(self.run.actions(part)), sum(self.run.classes.sizes))
-        mine = list(self.views[part])[self.rank.number :: self.rank.total]
-        rows = mine if self.rank.number else range(shape[1])
-        logits = np.full((shape[0], len(rows), shape[2]), np.nan, np.float16)
-        places = range(len(mine)) if self.rank.number else mine
-        size = self.stream.clips
-        starts = range(0, len(mine), size)
-        batches = ([self.views[part][row] for row in mine[at : at + size]] for at in starts)
-        with progress(
-            f"Scoring {part}", len(mine), "clip", show=not self.rank.number, brief=True
-        ) as bar:
-            for at, records in zip(starts, self.stream.batches(batches), strict=True):
-                logits[:, places[at : at + size]] = self.engine.score(probes, records).cpu().numpy()
+    @classmethod
+    def alone(cls, run: Run, device: torch.device) -> "Scorer":
+        """A scorer for one process, outside any training."""
+        store = run.store or TokenStore(run.work)
+        runner = ProbeRunner(
+            ProbeShape(run.recipe, store.layout, run.classes), device, [run.folder, run.work.root]
+        )
+        stream = TokenStream(store, device, run.recipe.train.batch_clips, keep=False)
+        pacer = Pacer(Board(None, Rank()), Rank(), batch_bytes=1)
+        return cls(run, scored_clips(run, store), runner, stream, ALONE, pacer)
+
+    def score(
+        self, probes: Sequence[nn.Module], part: Part, stage: tuple[int, ...]
+    ) -> list[Logits]:
+        """Each probe's logits [row, class]. Only the leader gets them.
+
+        For a scan they are the logits of recognition, and otherwise those of anticipation.
+        """
+        shape, size = self.runner.shape, self.stream.clips
+        anticipated = sum(shape.classes.sizes)
+        columns = slice(anticipated, None) if part.view.kind == "scan" else slice(anticipated)
+        width = len(range(sum(shape.sizes))[columns])
+        rows = list(self.clips[part])
+        mine = [self.clips[part][row] for row in self.team.my_part(rows)]
+        batches = [mine[start : start + size] for start in range(0, len(mine), size)]
+        at_once = self.runner.micro_batch(len(probes), size, len(shape.seen)).clips
+        for probe in probes:
+            self.team.share_buffers(probe)
+
+        own, done = np.empty((len(probes), len(mine), width), np.float16), 0
+        shown = self.team.number == 0 and self.team.is_leader
+        with progress(f"Scoring {part}", len(mine), "clip", show=shown, brief=True) as bar:
+            for records in self.stream.batches(self.pacer.paced(stage, batches)):
+                logits = self.runner.score(probes, records, at_once)[..., columns]
+                own[:, done : done + len(records)] = logits.cpu().numpy()
+                done += len(records)
                 bar.update(len(records))
-        if self.rank.total > 1:
-            for some in logits:
-                self._gather(some, mine)
-        return logits
 
-    def _gather(self, logits: Logits, mine: list[int]) -> None:
-        if self.rank.number:
-            dist.gather_object((mine, logits))
-            return
-        shares: list[Any] = [None] * self.rank.total
-        dist.gather_object(None, shares)
-        for rows, share in shares[1:]:
-            logits[rows] = share
+        count, scores = len(self.run.rows_of(part)), []
+        for logits_of_probe in own:
+            if members := self.team.to_leader(logits_of_probe):
+                scores.append(np.full((count, width), np.nan, np.float16))
+                for place, theirs in enumerate(members):
+                    scores[-1][rows[place :: self.team.size]] = theirs
+        return scores
 
     def all_finite(self, logits: Logits, part: Part) -> bool:
-        return bool(np.isfinite(logits[list(self.views[part])]).all())
+        """Whether every row that has a clip is finite."""
+        return bool(np.isfinite(logits[list(self.clips[part])]).all())
 
-    def holdout_mt5r(self, logits: Logits) -> dict[FieldName, float]:
-        classes, actions = self.run.classes, self.run.actions("holdout")
-        top = top_labels(np.where(np.isnan(logits[:, :1]), classes.priors, logits), classes)
-        hits, labels = hits_of(top, actions), field_labels(actions.verbs, actions.nouns)
-        return {field: mt5r(hits[field], labels[field]) for field in FIELDS}
+    def held_out_figures(self, logits: Logits) -> dict[str, dict[FieldName, float]]:
+        """One probe's MT5R and top-1 on the held-out actions, ranked by its own probabilities."""
+        classes, scored = self.run.classes, self.run.table(HOLDOUT)
+        rows = np.flatnonzero(~scored.in_videos(self.run.videos_also_trained_on))
+        if not len(rows):
+            return {}
+        actions, scores = scored.take(rows), logits[rows] + self.runner.objective.offset()
+        top = top_labels(np.where(np.isnan(scores[:, :1]), classes.priors, scores), classes)
+        in_five, first = hits_of(top, actions), hits_of(top, actions, among=1)
+        return {
+            "mt5r": {f: class_mean(in_five[f], labels) for f, labels in actions.labels.items()},
+            "top1": {field: 100 * float(hits.mean()) for field, hits in first.items()},
+        }
 
-    def outdated(self, replicas: Sequence[int]) -> list[tuple[Part, int, list[int]]]:
-        """The parts, kept epochs and replicas whose scores lack a clip that is now stored."""
-        stale = []
-        for part in self.views:
-            for epoch in self.run.kept_epochs:
-                if some := [r for r in replicas if not self._is_current(r, epoch, part)]:
-                    stale.append((part, epoch, some))
-        return stale
-
-    def _is_current(self, replica: int, epoch: int, part: Part) -> bool:
-        try:
-            logits = self.run.scores(replica, epoch, part)
-        except StoreError:
-            return False
-        return not np.isnan(logits[list(self.views[part]), 0]).any()
-
-    def score_again(self, stale: list[tuple[Part, int, list[int]]]) -> None:
-        run, width = self.run, self.engine.stored.width
-        if self.rank.number == 0:
-            say("Scoring new clips with the kept probes.")
-        with progress("Scoring", len(stale), "epoch", show=self.rank.number == 0) as bar:
-            for part, epoch, replicas in stale:
-                probes = [
-                    load_probe(
-                        blank_probe(run.recipe.probe, width, run.classes, self.engine.device),
-                        probe_path(run.folder, replica, epoch),
-                    )
-                    for replica in replicas
+    def outdated(self, folders: dict[int, ReplicaFolder]) -> list[tuple[Part, int, list[int]]]:
+        """The parts, epochs and replicas whose scores are due, and can be made from kept probes."""
+        due = []
+        for part, origin in self.origins.items():
+            last = self.run.recipe.train.epochs
+            for epoch in [last] if part.view.kind == "scan" else range(1, last + 1):
+                replicas = [
+                    number
+                    for number, folder in folders.items()
+                    if folder.keeps_probe(epoch)
+                    and folder.judge_scores(epoch, str(part), origin).standing is Standing.OUTDATED
                 ]
-                for replica, logits in zip(replicas, self.score(probes, part), strict=True):
-                    if self.rank.number == 0:
-                        run.write_scores(replica, epoch, part, logits)
+                if replicas:
+                    due.append((part, epoch, replicas))
+        return due
+
+    def score_with_kept_probes(self, folders: dict[int, ReplicaFolder], turn: int) -> bool:
+        """Bring finished replicas' scores up to date, and tell whether any were due."""
+        due = self.team.from_leader(self.outdated(folders) if self.team.is_leader else [])
+        shown = self.team.number == 0 and self.team.is_leader
+        with progress("Scoring with the kept probes", len(due), "pass", show=shown) as bar:
+            for place, (part, epoch, replicas) in enumerate(due):
+                probes = [self.runner.load_probe(folders[n].checked_probe(epoch)) for n in replicas]
+                scores = self.score(probes, part, (turn, place))
+                for number, logits in zip(replicas, scores, strict=False):
+                    folders[number].write_scores(epoch, str(part), logits, self.origins[part])
+                    folders[number].commit()
                 bar.update()
+        return bool(due)

@@ -8,46 +8,46 @@ from itertools import chain, cycle
 import torch
 from torch import Tensor
 
-from tapjepa.core.data.windows import View
-from tapjepa.core.store.layout import Bytes
+from tapjepa.core.arrays import Bytes
+from tapjepa.core.data.windows import ClipId
 from tapjepa.core.store.tokens import TokenStore
 
 
 class TokenStream:
-    """Holds two batches; and, if `keep` is set, every record that it has read."""
+    """Reads batches of up to `clips` records. With `keep` set, it reads each from disk once."""
 
     def __init__(self, store: TokenStore, device: torch.device, clips: int, keep: bool) -> None:
         self.store, self.device, self.clips = store, device, clips
         self.waited_seconds = 0.0
-        self._kept: dict[View, Bytes] | None = {} if keep else None
+        self._kept: dict[ClipId, Bytes] | None = {} if keep else None
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         shape = (clips, store.layout.buffer(0).shape[1])
         pinned = self._copies is not None
         self._buffers = [torch.empty(shape, dtype=torch.uint8, pin_memory=pinned) for _ in range(2)]
         self._readers = store.reading_threads()
 
-    def batches(self, batches: Iterable[Sequence[View]]) -> Iterator[Tensor]:
+    def batches(self, batches: Iterable[Sequence[ClipId]]) -> Iterator[Tensor]:
         """Records as bytes [clips, bytes] on the device, each valid until the next is asked for."""
         buffers, ahead = cycle(self._buffers), None
         with ThreadPoolExecutor(self._readers) as readers:
-            for views in chain(batches, [None]):
+            for clips in chain(batches, [None]):
                 ready, ahead = ahead, None
-                if views is not None:
-                    buffer = next(buffers)[: len(views)]
-                    jobs = list(zip(views, buffer.numpy(), strict=True))
-                    shares = (jobs[first :: self._readers] for first in range(self._readers))
-                    ahead = buffer, [readers.submit(self._read, share) for share in shares]
+                if clips is not None:
+                    buffer = next(buffers)[: len(clips)]
+                    jobs = list(zip(clips, buffer.numpy(), strict=True))
+                    parts = (jobs[first :: self._readers] for first in range(self._readers))
+                    ahead = buffer, [readers.submit(self._read, part) for part in parts]
                 if ready:
                     yield self._deliver(*ready)
 
-    def _read(self, jobs: list[tuple[View, Bytes]]) -> None:
-        for view, row in jobs:
-            if self._kept is not None and view in self._kept:
-                row[:] = self._kept[view]
+    def _read(self, jobs: list[tuple[ClipId, Bytes]]) -> None:
+        for clip, row in jobs:
+            if self._kept is not None and clip in self._kept:
+                row[:] = self._kept[clip]
                 continue
-            self.store.read_into(view, row)
+            self.store.read_into(clip, row)
             if self._kept is not None:
-                self._kept[view] = row.copy()
+                self._kept[clip] = row.copy()
 
     def _deliver(self, buffer: Tensor, reads: list[Future[None]]) -> Tensor:
         started = time.perf_counter()

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tapjepa.core.data.classes import Classes
-from tapjepa.core.data.windows import View
+from tapjepa.core.data.windows import EVALUATION, ClipId
 from tapjepa.core.nn.codec import encode
-from tapjepa.core.recipe import Recipe
-from tapjepa.core.store.layout import Layout
+from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.replica import Replica
-from tapjepa.probe.step import Engine
+from tapjepa.probe.runner import ProbeRunner
+from tapjepa.probe.schedule import tokens_to_keep
+from tapjepa.probe.step import Batch, Stepper
 
 
 def seconds_of(action: Callable[[], object], device: torch.device, repeats: int = 2) -> float:
@@ -27,19 +27,30 @@ def seconds_of(action: Callable[[], object], device: torch.device, repeats: int 
     return min(times)
 
 
-def clip_seconds(
-    recipe: Recipe, layout: Layout, classes: Classes, device: torch.device, compiled: bool | None
-) -> tuple[float, float]:
-    """What one replica takes to train on a clip, with its share of the update, and to score one."""
-    engine = Engine(recipe, layout, classes, device, recipe.probe.replicas, compiled)
-    replica = Replica(0, recipe, layout.width, classes, device)
-    clips = engine.micro.clips
-    records = encode(torch.randn(1, layout.tokens, layout.width, device=device), layout)
-    records = records.repeat(clips, 1)
-    columns = np.tile(list(classes.offsets.values()), (clips, 1))
-    kept = engine.tokens_to_keep([View("train", 0, 0, "noise", "noise", 0)] * clips, 1)
+def random_batch(shape: ProbeShape, clips: int, device: torch.device) -> Batch:
+    """Copies of one clip of noise, labelled with each field's first class."""
+    layout, classes = shape.stored, shape.classes
+    record = encode(torch.randn(1, layout.tokens, layout.width, device=device), layout)
+    targets = np.zeros((clips, len(shape.sizes)), np.int64)
+    targets[:, : len(classes.sizes)] = [span.start for span in classes.spans.values()]
+    kept = tokens_to_keep(shape, [ClipId("train", EVALUATION, 0, "noise", "noise", 0)] * clips, 1)
+    return Batch(record.repeat(clips, 1), targets, kept, clips)
 
-    step = seconds_of(lambda: engine.step([replica], records, columns, kept, clips, 0.0), device)
-    update = min(seconds_of(lambda: replica.update(0.0), device), step)
-    scoring = seconds_of(lambda: engine.score([replica.probe], records), device)
-    return (step - update) / clips + update / recipe.train.batch_clips, scoring / clips
+
+def clip_seconds(
+    runner: ProbeRunner, compiled: bool | None, repeats: int = 2
+) -> tuple[float, float]:
+    """What one replica takes to train on a clip, with its part of the update, and to score one."""
+    recipe, device = runner.shape.recipe, runner.device
+    batch_clips, replicas = recipe.train.batch_clips, list(range(recipe.probe.replicas))
+    first_turn = runner.budget(batch_clips).turns(replicas, runner.device_bytes)[0]
+    stepper, replica = Stepper(runner, len(first_turn), batch_clips, compiled), Replica(0, runner)
+    clips = stepper.micro.clips
+    batch = random_batch(runner.shape, clips, device)
+
+    step = seconds_of(lambda: stepper.step([replica], batch, 0.0), device, repeats)
+    update = min(seconds_of(lambda: replica.update(0.0), device, repeats), step)
+    scoring = seconds_of(
+        lambda: runner.score([replica.probe], batch.records, clips), device, repeats
+    )
+    return (step - update) / clips + update / batch_clips, scoring / clips

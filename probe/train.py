@@ -1,106 +1,150 @@
 """The training run: check the store and the run's name, then do what is left to do."""
 
 import math
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tapjepa.core.errors import StoreError, TapJepaError, first_few
-from tapjepa.core.nn.devices import choose_device
-from tapjepa.core.recipe import Recipe, differences
-from tapjepa.core.store.runs import Run
-from tapjepa.core.store.tokens import TokenStore, pending_views
-from tapjepa.core.store.work import Work
+import torch
+
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.nn.devices import choose_device, describe_device
+from tapjepa.core.store.runs import Run, parse_replicas
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work, lock_file
+from tapjepa.core.system.board import Board, job_board
 from tapjepa.core.system.console import say
 from tapjepa.core.system.files import remove_abandoned
 from tapjepa.core.system.locks import locked
-from tapjepa.core.system.processes import CACHE_GB, Rank
-from tapjepa.probe.group import from_first, process_group
+from tapjepa.core.system.processes import CACHE_GB, Rank, memory_bytes
+from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.loop import Loop
-from tapjepa.probe.schedule import Schedule, describe_run
-from tapjepa.probe.scoring import Scorer, scored_views
-from tapjepa.probe.step import Engine
+from tapjepa.probe.opening import own_settings_note, run_to_train
+from tapjepa.probe.pacing import Pacer
+from tapjepa.probe.runner import ProbeRunner
+from tapjepa.probe.schedule import Schedule
+from tapjepa.probe.scoring import ScoredClips, Scorer, scored_clips
+from tapjepa.probe.step import Stepper
 from tapjepa.probe.stream import TokenStream
+from tapjepa.probe.teams import Team
+from tapjepa.probe.tensorboard import TensorBoardLogs
 
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `train-probes`."""
+
     device: str = "auto"
     replicas: str | None = None
     compiled: bool | None = None
     cache_gb: float = CACHE_GB
+    tensorboard: bool = False
 
 
-def train_probes(work: Work, name: str, sets: Iterable[str], options: Options) -> Run:
-    recipe = _training_recipe(work, sets)
-    numbers = parse_replicas(options.replicas, recipe.probe.replicas)
+def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -> Run:
+    """Train a run, resume it, or bring its scores up to date."""
     store = TokenStore(work)
-    store.require_complete(pending_views(replace(work, recipe=recipe)))
-    run, rank = _stored_or_new(describe_run(work, name, recipe)), Rank.in_job()
-    schedule, views = Schedule.of(run, store), scored_views(run, store)
+    run = run_to_train(work, store, name, sets)
+    if run.stored.imported:
+        raise TapJepaError(f"Run {name} is another model's scores, and has no probes to train.")
+    numbers = parse_replicas(options.replicas, run.recipe.probe.replicas)
     device = choose_device(options.device)
-    engine = Engine(recipe, store.layout, run.classes, device, len(numbers), options.compiled)
+    runner = ProbeRunner(ProbeShape(run.recipe, store.layout, run.classes), device, [work.root])
+    say(f"Training on {describe_device(device)} in {runner.precision}.")
+    job = _Job(run, store, runner, options, Schedule(run, store), scored_clips(run, store))
+    job.require_ready(numbers)
     # The name is taken only now that the settings are known to work.
-    with locked(work.lock_file("runs")):
-        if _stored_or_new(run) is run:
-            run.save()
+    with locked(lock_file(work.root, "runs")):
+        run_to_train(work, store, name, sets).save()
+    run = job.run = Run.open(work, run.folder)
 
-    clips = schedule.clips + sum(map(len, views.values()))
-    fits = clips * store.layout.dtype.itemsize <= options.cache_gb * 1e9
-    share = math.ceil(min(recipe.train.batch_clips, clips) / rank.total)
-    scorer = Scorer(run, views, engine, TokenStream(store, device, share, keep=fits))
-    with process_group(device), ExitStack() as locks:
-        for number in numbers if rank.number == 0 else ():
-            lock = work.lock_file(f"train-{name}-{number}")
-            locks.enter_context(locked(lock, f"training replica {number} of run {name}"))
-            remove_abandoned(run.replica_folder(number), older_than_seconds=0)
-        if unfinished := from_first([n for n in numbers if run.status(n) == "unfinished"]):
-            Loop(unfinished, schedule, scorer).train()
-        finished = from_first([n for n in numbers if run.status(n) == "finished"])
-        if stale := from_first(scorer.outdated(finished)):
-            scorer.score_again(stale)
+    is_first = Rank.in_job().number == 0
+    for note in (own_settings_note(run, sets), run.shared_videos_note()):
+        if note and is_first:
+            say(note)
+    with job_board("train") as board:
+        did_work = job.do_my_part(numbers, board)
+        board.wait_for_all("done")
+    finished = [n for n in numbers if run.replica(n).status() == "finished"]
     if not finished:
         raise TapJepaError("Every replica diverged. Train a new run with a lower learning rate.")
-    if rank.number == 0:
-        lead = "Done" if unfinished or stale else "Nothing to do"
+    if is_first:
+        lead = "Done" if did_work else "Nothing to do"
         say(f"{lead}: {len(finished)} of {len(numbers)} replicas are trained in {run.folder}.")
-    return run
+    return Run.open(work, run.folder)
 
 
-def _training_recipe(work: Work, sets: Iterable[str]) -> Recipe:
-    recipe = work.recipe.with_sets(sets)
-    fixed = recipe.flat("backbone", "clip", "cache")
-    if recipe.cache.draws <= work.recipe.cache.draws:
-        del fixed["cache.draws"]
-    if changes := differences(work.recipe.flat(), fixed):
-        raise TapJepaError(
-            f"Training cannot change the cache: {first_few(changes, '; ')}. "
-            "Give that setting to `extract` or `compact`."
-        )
-    recipe.fusion.epochs(recipe.train.epochs)
-    return recipe
+@dataclass
+class _Job:
+    run: Run
+    store: TokenStore
+    runner: ProbeRunner
+    options: Options
+    schedule: Schedule
+    scored: ScoredClips
 
+    def require_ready(self, numbers: list[int]) -> None:
+        """Refuse now what would otherwise fail after the run has taken its name."""
+        needed = [clip for clips in self.scored.values() for clip in clips.values()]
+        if any(self.run.replica(number).status() == "unfinished" for number in numbers):
+            needed += [clip for clips in self.schedule.clips.values() for clip in clips]
+        self.store.require_complete(self.store.lacking(needed))
+        self._listener = TensorBoardLogs() if self.options.tensorboard else None
+        team = Team.of(Rank.in_job(), len(numbers))
+        self.runner.budget(self._batch_clips(team)).turns(numbers, self.runner.device_bytes)
+        if self.runner.own_class:
+            blank = torch.from_numpy(self.store.layout.buffer(2)).to(self.runner.device)
+            self.runner.score([self.runner.new_probe(0)], blank, clips_at_once=2)
 
-def _stored_or_new(run: Run) -> Run:
-    if not Run.exists(run.work, run.name):
-        return run
-    stored = Run.open(run.work, run.name)
-    settings = run.recipe.flat("probe", "train") | {"cache.draws": run.recipe.cache.draws}
-    if changes := differences(stored.recipe.flat(), settings):
-        raise StoreError(
-            f"Run {run.name} was trained otherwise: {first_few(changes, '; ')}. "
-            "Give those settings again, or name a new run with --run."
-        )
-    return stored
+    def do_my_part(self, numbers: list[int], board: Board) -> bool:
+        """Train and score this process's replicas, and tell whether there was anything to do."""
+        waiting = [n for n in numbers if self.run.replica(n).status() == "unfinished"]
+        waiting = board.from_process(0, "unfinished", waiting)
+        team = Team.of(board.rank, len(waiting or numbers))
+        mine = sorted(team.dealt(waiting) + team.dealt([n for n in numbers if n not in waiting]))
+        with ExitStack() as held:
+            for number in mine if team.is_leader else ():
+                lock = lock_file(self.run.work.root, f"train-{self.run.name}-{number}")
+                held.enter_context(
+                    locked(lock, f"training replica {number} of run {self.run.name}")
+                )
+                remove_abandoned(self.run.replica(number).path, older_than_seconds=0)
+            held.enter_context(team.joined(board, self.runner.device))
+            # A probe of one's own seeds torch's generators, which belong to the caller.
+            held.enter_context(torch.random.fork_rng([], enabled=bool(self.runner.own_class)))
+            return self._train_and_score(mine, team, board)
 
+    def _train_and_score(self, mine: list[int], team: Team, board: Board) -> bool:
+        runner, layout, batch_clips = self.runner, self.store.layout, self._batch_clips(team)
+        room = min(self.options.cache_gb * 1e9, memory_bytes() / 2)
+        keep = self._clip_count * layout.dtype.itemsize <= room
+        whole_batch_bytes = self.run.recipe.train.batch_clips * layout.dtype.itemsize
+        pacer = Pacer(board, Rank() if keep else Rank.on_machine(), whole_batch_bytes)
+        stream = TokenStream(self.store, runner.device, batch_clips, keep)
+        scorer = Scorer(self.run, self.scored, runner, stream, team, pacer)
 
-def parse_replicas(text: str | None, count: int) -> list[int]:
-    """`0-3` or `0,2,5-7`, counted from 0."""
-    numbers: set[int] = set()
-    for part in (text or f"0-{count - 1}").split(","):
-        match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < count:
-            raise TapJepaError(f"--replicas takes numbers from 0 to {count - 1}, as in 0-3 or 0,2.")
-        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(numbers)
+        def turns(status: str) -> list[list[int]]:
+            numbers = [n for n in mine if self.run.replica(n).status() == status]
+            return team.from_leader(runner.budget(batch_clips).turns(numbers, runner.device_bytes))
+
+        training = turns("unfinished")
+        if len(training) > 1 and team.is_leader:
+            say(f"The replicas do not fit at once, so they train in {len(training)} turns.")
+        for turn, numbers in enumerate(training):
+            stepper = Stepper(runner, len(numbers), batch_clips, self.options.compiled, team)
+            folders = {number: self.run.replica(number) for number in numbers}
+            Loop(folders, self.schedule, stepper, scorer, turn, self._listener).train()
+        scored = [
+            scorer.score_with_kept_probes({n: self.run.replica(n) for n in numbers}, turn)
+            for turn, numbers in enumerate(turns("finished"), start=self.run.recipe.probe.replicas)
+        ]
+        pacer.finish()
+        return bool(training) or any(scored)
+
+    @property
+    def _clip_count(self) -> int:
+        return sum(map(len, [*self.schedule.clips.values(), *self.scored.values()]))
+
+    def _batch_clips(self, team: Team) -> int:
+        """This process's part of a batch."""
+        return math.ceil(min(self.run.recipe.train.batch_clips, self._clip_count) / team.size)

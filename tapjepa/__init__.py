@@ -1,4 +1,4 @@
-"""Action anticipation on EPIC-KITCHENS-100 from cached V-JEPA tokens."""
+"""Action anticipation from cached V-JEPA tokens."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,20 +7,45 @@ from tapjepa.core.errors import TapJepaError
 
 if TYPE_CHECKING:
     from tapjepa.extract.backbone.model import load_backbone
+    from tapjepa.fuse.arrays import balance, metrics, write_challenge
+    from tapjepa.inference.answers import Guess, Prediction
+    from tapjepa.inference.model import Model, load_model
     from tapjepa.inference.prediction import predict
+    from tapjepa.probe.dataset import TokenDataset
     from tapjepa.probe.reader import open_tokens
 
-__all__ = ["TapJepaError", "load_backbone", "open_tokens", "predict"]
+__all__ = [
+    "Guess",
+    "Model",
+    "Prediction",
+    "TapJepaError",
+    "TokenDataset",
+    "balance",
+    "load_backbone",
+    "load_model",
+    "metrics",
+    "open_tokens",
+    "predict",
+    "write_challenge",
+]
 
-# These import torch, which `--help`, fusion and the decoding workers do without.
-_LAZY = {
+# Most of these import torch, which `--help`, fusion and the decoding workers do without.
+_MODULES = {
+    "Guess": "inference.answers",
+    "Model": "inference.model",
+    "Prediction": "inference.answers",
+    "TokenDataset": "probe.dataset",
+    "balance": "fuse.arrays",
     "load_backbone": "extract.backbone.model",
+    "load_model": "inference.model",
+    "metrics": "fuse.arrays",
     "open_tokens": "probe.reader",
     "predict": "inference.prediction",
+    "write_challenge": "fuse.arrays",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _MODULES:
         raise AttributeError(f"module 'tapjepa' has no attribute {name!r}")
-    return getattr(import_module(f"tapjepa.{_LAZY[name]}"), name)
+    return getattr(import_module(f"tapjepa.{_MODULES[name]}"), name)

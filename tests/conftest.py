@@ -1,11 +1,16 @@
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tapjepa.core.errors import VideoError
+from tapjepa.extract import decoding, survey
+from tapjepa.extract.video.workers import Failure
+from tests import colours
 from tests.gpus import gpu  # noqa: F401
 from tests.toys import Toy, cli, make_checkpoint, make_dataset
 
@@ -56,13 +61,44 @@ def trained(extracted, tmp_path_factory):
     return toy
 
 
-def copy_of(toy, folder):
-    data, work = (shutil.copytree(old, folder / old.name) for old in (toy.data, toy.work))
-    return Toy(data, work, toy.checkpoint)
+@pytest.fixture(scope="session")
+def learnt(tmp_path_factory, checkpoint):
+    """The toy that can be learnt, with a finished `default` run. To change it, take `learner`."""
+    folder = tmp_path_factory.mktemp("colours")
+    data = colours.make_colours(folder / "data")
+    toy = Toy(data, folder / "work", checkpoint, tuple(colours.SETTINGS))
+    cli(*toy.extract())
+    cli(*toy.train())
+    return toy
 
 
 @pytest.fixture
-def toy(extracted, tmp_path):
+def learner(learnt, tmp_path, no_workers):
+    return copy_of(learnt, tmp_path)
+
+
+def run_tasks_here(tasks, *_):
+    for task in tasks:
+        try:
+            yield from task.run(lambda: None)
+        except (VideoError, OSError) as error:
+            yield Failure(task.video_id, str(error))
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Decode in this process, which spares each extraction the start of two interpreters."""
+    for module in (survey, decoding):
+        monkeypatch.setattr(module, "run_tasks", run_tasks_here)
+
+
+def copy_of(toy, folder):
+    data, work = (shutil.copytree(old, folder / old.name) for old in (toy.data, toy.work))
+    return replace(toy, data=data, work=work)
+
+
+@pytest.fixture
+def toy(extracted, tmp_path, no_workers):
     return copy_of(extracted, tmp_path)
 
 

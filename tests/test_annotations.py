@@ -1,18 +1,19 @@
 import re
 
-import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tapjepa import TapJepaError
-from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.data.tables import timestamp_ns
-from tapjepa.core.data.windows import EVALUATION, LONGEST_GAP_NS, gap_ns, has_legal_frame
+from tapjepa.core.data.windows import EVALUATION
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.work import AnnotationsDocument
 
 
 def as_json(folder):
-    return orjson.dumps(read_annotations(folder), option=orjson.OPT_SERIALIZE_NUMPY)
+    return AnnotationsDocument(annotations=read_annotations(folder)).to_bytes()
 
 
 def with_rows(change):
@@ -97,15 +98,8 @@ def test_timestamps_are_exact(hundredths):
     assert timestamp_ns(text) == hundredths * 10**7
 
 
-def test_training_gaps_follow_the_papers_distribution():
-    gaps = [gap_ns(0, f"P01_01_{index}", index % 4) for index in range(4000)]
-    assert 0 < min(gaps) < 0.06e9
-    assert 1.69e9 < max(gaps) < LONGEST_GAP_NS
-    assert sum(gaps) / len(gaps) == pytest.approx(0.875e9, rel=0.03)
-
-
 def test_the_official_tables_have_the_known_counts(shared):
     splits = read_annotations(shared / "data/annotations").splits
     assert [len(actions) for actions in splits.values()] == [67_217, 9_668, 13_092]
-    unseen = [(~has_legal_frame(splits[s], 0, EVALUATION)).sum() for s in ("validation", "test")]
-    assert unseen == [27, 10]
+    legal = [Recipe().window.has_frame(splits[s], EVALUATION, {}) for s in ("validation", "test")]
+    assert [(~some).sum() for some in legal] == [27, 10]

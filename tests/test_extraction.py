@@ -2,6 +2,8 @@ import os
 import re
 import shutil
 from dataclasses import replace
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import av
@@ -11,15 +13,15 @@ import torch
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.core.data.annotation_files import read_annotations
+from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.recipe import Recipe
-from tapjepa.core.store.tokens import pending_views
+from tapjepa.core.store.request import Request
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.processes import Rank
 from tapjepa.extract.shares import share
 from tapjepa.extract.video.augment import evaluation_pixels
-from tests import videos
-from tests.toys import cli, make_checkpoint, spawn
+from tests import jobs, videos
+from tests.toys import cli, make_checkpoint, printed_json
 
 LOSSLESS = "qp=0"
 
@@ -77,7 +79,7 @@ def test_the_documented_lines_read_a_clip_with_plain_zarr(toy, monkeypatch):
     [
         ("validation", "P01_103_0", None, "no legal frame"),
         ("validation", "P09_1_1", None, "no action"),
-        ("train", "P01_101_2", None, "no draw=None"),
+        ("test", "P04_101_2", 0, "no draw=0"),
         ("train", "P01_101_2", 2, "no draw=2"),
     ],
 )
@@ -90,7 +92,7 @@ def test_a_clip_that_is_not_there_is_an_error_and_never_zeros(
 
 @pytest.mark.parametrize("processes", [2, 3])
 def test_any_number_of_processes_gives_the_same_tokens(extracted, fresh, processes):
-    assert spawn(*fresh.extract(), processes=processes).returncode == 0
+    jobs.run(fresh.extract(), processes)
     assert fresh.chunks() == extracted.chunks()
 
 
@@ -101,17 +103,14 @@ def test_shards_are_balanced_and_add_up(extracted, fresh):
     assert fresh.chunks() == extracted.chunks()
 
 
-def test_the_real_tables_are_planned_and_divided_evenly(shared, tmp_path, capsys):
-    cli("check", "--annotations", shared / "data/annotations", "--work", tmp_path / "none")
-    assert re.search(r"Actions: 89,977 .*Needed: 5\.[34]\dTB", capsys.readouterr().out, re.DOTALL)
-    work = Work(tmp_path, Recipe(), read_annotations(shared / "data/annotations"), [], frozenset())
-    views = pending_views(work)
+def test_the_real_tables_are_divided_evenly(shared):
+    clips = Request(Recipe(), read_annotations(shared / "data/annotations")).clips({})
     for number in (0, 63):
-        assert len(share(work, views, Rank(number // 8, 8), Rank(number % 8, 8))) == pytest.approx(
-            len(views) / 64, rel=0.01
-        )
-    uneven = [(Rank(0, 2), Rank(0, 2)), (Rank(0, 2), Rank(1, 2)), (Rank(1, 2), Rank(0, 1))]
-    assert sorted(view for job in uneven for view in share(work, views, *job)) == sorted(views)
+        mine = share(share(clips, Rank(number // 8, 8)), Rank(number % 8, 8))
+        assert len(mine) == pytest.approx(len(clips) / 64, rel=0.01)
+    halves = [share(clips, Rank(number, 2)) for number in range(2)]
+    parts = [share(halves[0], Rank(0, 2)), share(halves[0], Rank(1, 2)), halves[1]]
+    assert sum(map(len, parts)) == len(set().union(*parts)) == len(clips)
 
 
 def test_raising_the_draws_extracts_only_the_new_ones(toy, capsys):
@@ -182,10 +181,15 @@ def test_nothing_non_finite_is_stored(fresh, tmp_path):
     assert not fresh.chunks()
 
 
+def use_environment(values):
+    os.environ.update(values)
+    torch._inductor.config.cpp.cxx = (None, values["CXX"])
+
+
 def test_without_a_compiler_it_runs_eagerly_and_says_so(extracted, fresh, tmp_path):
     bare = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "c")}
-    result = spawn(*fresh.extract(), "--compile", env=os.environ | bare)
-    assert "running eagerly" in result.stderr
+    said = jobs.run([*fresh.extract(), "--compile"], prepare=partial(use_environment, bare))
+    assert "running eagerly" in said
     assert fresh.chunks() == extracted.chunks()
 
 
@@ -194,3 +198,91 @@ def test_check_can_time_this_machine(fresh, capsys):
     out = capsys.readouterr().out
     assert re.search(r"7 of 7 are whole\nExtraction: an estimated .*decoding.*\nTraining: an", out)
     assert not fresh.work.exists()
+
+
+def test_a_dataset_may_arrive_in_batches_and_be_deleted(extracted, fresh, tmp_path, capsys):
+    paths = sorted(fresh.data.rglob("*.MP4"))
+    shelf = {path: path.rename(tmp_path / path.name) for path in paths}
+    for batch, remaining in ((paths[:3], 4), (paths[3:], 0)):
+        for path in batch:
+            shelf[path].rename(path)
+        cli(*fresh.extract(), "--present")
+        assert f"{remaining} of 7 videos remain" in capsys.readouterr().err
+        videos = printed_json("status", "--work", fresh.work)["store"]["videos"]
+        assert len(videos["remaining"]) == remaining
+        assert {path.stem for path in batch} <= set(videos["done"])
+        if remaining:
+            with pytest.raises(TapJepaError, match="incomplete"):
+                cli(*fresh.train())
+        for path in batch:
+            path.unlink()
+    assert fresh.chunks() == extracted.chunks()
+    cli(*fresh.extract())
+    cli(*fresh.extract(verb="check"))
+
+
+def test_two_processes_share_each_video_that_is_present(extracted, fresh):
+    for path in fresh.data.rglob("*.MP4"):
+        if path.stem != "P01_103":
+            path.unlink()
+    said = jobs.run([*fresh.extract(), "--present"], processes=2)
+    first, second = map(int, re.findall(r"Extracted (\d+) clips", said))
+    assert abs(first - second) <= 1
+    assert fresh.chunks().items() <= extracted.chunks().items()
+
+
+def test_the_plain_view_of_a_training_action_is_its_evaluation_view(fresh):
+    """The same action is stored once in train and once in validation."""
+    train = fresh.annotations / "EPIC_100_train.csv"
+    train.write_text(train.read_text() + "twin,P01,P01_103,00:00:02.26,00:00:03.90,113,0,0\n")
+    cli(*fresh.extract())
+    ours = tapjepa.open_tokens(fresh.work, "train")
+    theirs = tapjepa.open_tokens(fresh.work, "validation").read("P01_103_2")
+    assert np.array_equal(ours.read("twin").encoder, theirs.encoder)
+    assert np.abs(ours.read("twin", 0).encoder - theirs.encoder).mean() > 0.1
+
+
+def test_draws_are_augmented_and_mirrored_only_if_allowed(extracted, fresh):
+    def evaluation_crop(clip):
+        with av.open(extracted.video("P01_101")) as container:
+            images = [frame.to_image() for frame in container.decode(video=0)]
+        frames = [evaluation_pixels(images[round(25 * time)], 32) for time in clip.frame_times]
+        return backbone(np.stack(frames)[None], [clip.gap_seconds])[0][0].numpy()
+
+    backbone = tapjepa.load_backbone(extracted.checkpoint, 2, 2, precision="fp32", device="cpu")
+    drawn = tapjepa.open_tokens(extracted.work, "train").read("P01_101_3", 0)
+    assert np.abs(drawn.encoder - evaluation_crop(drawn)).mean() > 0.1
+
+    cli(*fresh.extract("cache.flip=false"))
+    usual, unmirrored = extracted.chunks(), fresh.chunks()
+    changed = [usual[name] != unmirrored[name] for name in usual if "draw" in name]
+    assert 0.3 < np.mean(changed) < 0.7
+    assert all(usual[name] == unmirrored[name] for name in usual if "draw" not in name)
+
+
+def test_another_gap_and_rate_move_the_frames_and_aim_the_predictor(fresh):
+    cli(*fresh.extract("clip.gap=0.5", "clip.fps=5", "clip.extra_gaps=2"))
+    clip = tapjepa.open_tokens(fresh.work, "validation").read("P01_103_3")
+    assert (clip.frame_times.tolist(), clip.gap_seconds) == ([2.4, 2.6, 2.8, 3.0], 0.5)
+    with av.open(fresh.video("P01_103")) as container:
+        images = [frame.to_image() for frame in container.decode(video=0)]
+    frames = np.stack([evaluation_pixels(images[index], 32) for index in (60, 65, 70, 75)])[None]
+    backbone = tapjepa.load_backbone(fresh.checkpoint, 2, 2, precision="fp32", device="cpu")
+    # Half a second at 5 fps is one slice ahead, as a quarter of a second is at 8 fps.
+    errors = [
+        np.abs(backbone(frames, [gap])[1][0].numpy() - clip.predictor).max() for gap in (0.25, 0.5)
+    ]
+    assert errors[0] < errors[1] / 5
+    assert len(list((fresh.work / "tokens.zarr/validation/gap2").glob("c.*"))) == 6
+    fresh.verify()
+
+
+def test_an_action_before_a_late_picture_gets_the_prior(fresh):
+    late = [time + Fraction(1, 2) for time in videos.steady(25, 3.5)]
+    videos.write_video(fresh.video("P04_101"), late, extras=True)
+    fresh.edit("video_info", "P04_101,4,", "P04_101,5,")
+    cli(*fresh.extract())
+    cli(*fresh.train())
+    fresh.verify()
+    results = fresh.submit()["results"]
+    assert results["P04_101_1"] == results["P04_101_0"] != results["P04_101_2"]

@@ -1,62 +1,292 @@
+import io
 import json
+import select
 import shutil
+import subprocess
+import time
+import tracemalloc
+from dataclasses import asdict
+from itertools import count, islice
 
+import av
+import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.core.recipe import FIELDS, Recipe
+from tapjepa.core.recipe import Recipe
+from tapjepa.inference import probes as resident
 from tapjepa.inference.backbone_check import REPEAT, predictor_errors
+from tapjepa.inference.session import Session
+from tapjepa.probe.runner import ProbeRunner
+from tests import videos
 from tests.conftest import copy_of
-from tests.toys import SETTINGS, cli, make_checkpoint, sets
+from tests.toys import (
+    SETTINGS,
+    cli,
+    command,
+    files_in,
+    make_checkpoint,
+    printed,
+    printed_json,
+    sets,
+)
+
+FIELDS = ("verb", "noun", "action")
 
 
-@pytest.mark.parametrize("balance", ["off", "auto"])
-def test_predict_gives_the_pipelines_own_scores(trained, balance):
-    written = trained.submit(*sets(f"fusion.balance={balance}"))["results"]
-    video, balanced = trained.video("P04_101"), balance == "auto"
-    late, early = tapjepa.predict(
-        video, [3.5, 2.26], work=trained.work, balanced=balanced, device="cpu"
-    )
-    for prediction, name in ((late, "P04_101_3"), (early, "P04_101_2")):
-        for field in FIELDS:
-            scores = {guess.id: guess.score for guess in getattr(prediction, field)}
-            assert scores == pytest.approx({k: written[name][field][k] for k in scores}, abs=0.01)
-            assert max(scores.values()) == pytest.approx(
-                max(written[name][field].values()), abs=0.01
+@pytest.fixture(scope="module")
+def model(trained):
+    return tapjepa.load_model(work=trained.work, device="cpu")
+
+
+def frames_of(path):
+    with av.open(path) as container:
+        for frame in container.decode(video=0):
+            yield frame.time, frame.to_ndarray(format="rgb24")
+
+
+def as_transport_stream(path):
+    with av.open(path) as old, av.open(out := io.BytesIO(), "w", format="mpegts") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in old.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                new.mux(packet)
+    return out.getvalue()
+
+
+def assert_gives(predictions, written, tolerance):
+    """The tolerance must be far below what tells the two clips apart."""
+    errors = {}
+    for prediction, own in zip(predictions, written, strict=True):
+        for other in written:
+            guesses = [(field, guess) for field in FIELDS for guess in getattr(prediction, field)]
+            errors[own is other] = max(
+                errors.get(own is other, 0), *(abs(g.score - other[f][g.id]) for f, g in guesses)
             )
+        assert all(
+            max(own[f].values()) - getattr(prediction, f)[0].score < tolerance for f in FIELDS
+        )
+    assert errors[True] < tolerance < errors[False] / 10
 
 
-def test_an_exported_model_needs_no_cache(trained, tmp_path, capsys):
+@pytest.mark.parametrize(("balance", "tolerance"), [("off", 0.002), ("auto", 0.01)])
+def test_predict_gives_the_pipelines_own_scores(learnt, balance, tolerance):
+    written = learnt.submit(*sets(f"fusion.balance={balance}"))["results"]
+    predictions = tapjepa.predict(
+        learnt.video("test0"),
+        [5.875, 2.875],
+        work=learnt.work,
+        balanced=balance == "auto",
+        device="cpu",
+    )
+    assert [prediction.at for prediction in predictions] == [5.875, 2.875]
+    assert_gives(predictions, [written["test0@5.875"], written["test0@2.875"]], tolerance)
+
+
+def test_an_exported_model_needs_no_cache(trained, tmp_path):
     toy, model = copy_of(trained, tmp_path), tmp_path / "model"
     cli("export", "--work", toy.work, "--out", model)
     shutil.rmtree(toy.work)
-    assert {path.suffix for path in model.rglob("*.*")} == {".json", ".safetensors"}
-    outputs = []
-    for origin in (["--model", model], ["--work", trained.work]):
-        capsys.readouterr()
-        picture = ["--picture", tmp_path / "p.png"]
-        cli("predict", toy.video("P01_103"), "--every", 1.5, *origin, "--json", *picture)
-        outputs.append(json.loads(capsys.readouterr().out))
-    assert outputs[0] == outputs[1]
-    assert [prediction["at"] for prediction in outputs[0]] == [1.5, 3.0]
-    assert Image.open(tmp_path / "p.png").width > 800
+    assert {path.suffix for path in model.rglob("*.*")} == {".json", ".safetensors", ".md"}
+    assert "4 frames at 8 fps and 32 px" in (model / "README.md").read_text()
+    line = ["predict", toy.video("P01_103"), "--every", 1.5, "--device=cpu"]
+    pictures = ["--picture", tmp_path / "p.png", "--timeline", tmp_path / "t.png"]
+    exported = printed_json(*line, "--model", model, *pictures)
+    assert exported == printed_json(*line, "--work", trained.work)
+    assert [prediction["at"] for prediction in exported] == [1.5, 3.0, 4.5]
+    assert printed_json(*line, "--model", model, "--start=2", "--stop=3") == exported[1:2]
+    assert all(Image.open(tmp_path / name).width > 800 for name in ("p.png", "t.png"))
 
 
-def test_what_cannot_be_predicted_is_refused(trained, tmp_path):
+def test_several_runs_are_all_exported(learner, tmp_path):
+    cli(*learner.train("train.loss=cross_entropy", "probe.replicas=1", "train.epochs=2"), "--run=b")
+    both = ["--run=default", "--run=b"]
+    cli("export", "--work", learner.work, *both, "--out", tmp_path / "model")
+    written = learner.submit(*both, *sets("fusion.balance=off"))["results"]
+    predictions = tapjepa.load_model(tmp_path / "model", device="cpu").predict(
+        learner.video("test0"), [5.875, 2.875]
+    )
+    assert_gives(predictions, [written["test0@5.875"], written["test0@2.875"]], 0.002)
+
+
+def test_export_never_replaces_another_model_or_any_other_file(trained, tmp_path):
+    cli("export", "--work", trained.work, "--out", model := tmp_path / "model")
+    cli("export", "--work", trained.work, "--out", model)
+    (tmp_path / "README.md").write_text("Mine.")
+    before = files_in(tmp_path)
+    for out in (model, tmp_path, trained.work / "runs/default"):
+        with pytest.raises(TapJepaError, match="Give a new --out"):
+            cli("export", "--work", trained.work, "--run=alone", "--out", out)
+    assert files_in(tmp_path) == before
+
+
+def test_an_averaged_export_has_the_mean_weights_and_says_what_it_costs(learnt, tmp_path):
+    out = printed(
+        "export",
+        "--work",
+        learnt.work,
+        "--out",
+        tmp_path / "m",
+        "--average",
+        "--replicas=1",
+        "--device=cpu",
+    )
+    assert "This model has 1 of the 6 probes" in out
+    assert out.split("action top-1")[1].split()[::3][:3] == ["100.00", "100.00", "0.00"]
+    (path,) = tmp_path.rglob("*.safetensors")
+    epochs = [
+        load_file(learnt.work / f"runs/default/replica1/epoch{e}.safetensors") for e in (4, 5, 6)
+    ]
+    means = {
+        name: torch.stack([e[name].float() for e in epochs]).mean(0).half() for name in epochs[0]
+    }
+    torch.testing.assert_close(load_file(path), means)
+    assert "action top-1" in (tmp_path / "m/README.md").read_text()
+    (prediction,) = tapjepa.predict(
+        learnt.video("train0"), 1.875, model=tmp_path / "m", device="cpu"
+    )
+    assert (
+        prediction.action[0].name.replace(" ", ",")
+        in (learnt.annotations / "train.csv").read_text().splitlines()[1]
+    )
+
+
+def test_probes_are_loaded_once_and_those_that_do_not_fit_give_the_same(
+    trained, model, monkeypatch
+):
+    video, loads, load = trained.video("P04_101"), [], ProbeRunner.load_probe
+    monkeypatch.setattr(ProbeRunner, "load_probe", lambda *given: loads.append(1) or load(*given))
+    expected = model.predict(video, every=0.5)
+    assert not loads
+    monkeypatch.setattr(resident, "MOST_MEMORY_FOR_PROBES", 0)
+    assert tapjepa.predict(video, every=0.5, work=trained.work, device="cpu") == expected
+    assert len(loads) == 4
+
+
+@pytest.mark.parametrize("every", [0.3, 1.0, 1.5])
+def test_watch_arrays_and_pipes_give_the_predictions_of_the_file(trained, model, every):
+    expected = model.predict(video := trained.video("P04_101"), every=every)
+    assert len({prediction.verb[0].score for prediction in expected}) == len(expected) > 2
+    assert list(model.watch(frames_of(video), every=every)) == expected
+    assert (
+        model.predict(np.stack([pixels for _, pixels in frames_of(video)]), every=every, fps=25)
+        == expected
+    )
+    assert model.predict(io.BytesIO(as_transport_stream(video)), every=every) == expected
+
+
+def test_an_array_alone_gives_the_action_after_its_last_frame(trained, model):
+    frames = np.stack([pixels for _, pixels in frames_of(trained.video("P04_101"))])
+    assert model.predict(frames[:51], fps=25) == model.predict(trained.video("P04_101"), 3)
+
+
+def test_watch_answers_before_it_reads_past_the_cut_off_and_a_buffer_may_be_reused(trained, model):
+    read, buffer = [], np.empty((64, 96, 3), np.uint8)
+
+    def camera():
+        for seconds, pixels in frames_of(trained.video("P04_101")):
+            read.append(seconds)
+            buffer[:] = pixels
+            yield seconds, buffer
+
+    expected = model.predict(trained.video("P04_101"), every=0.5)
+    for ours, theirs in zip(model.watch(camera(), every=0.5), expected, strict=True):
+        assert ours == theirs
+        assert read[-1] <= ours.at - 1 + 0.04
+
+
+def test_a_piped_stream_is_answered_although_it_pauses_before_the_action(trained, model):
+
+    data = as_transport_stream(video := trained.video("P04_101"))
+    with av.open(io.BytesIO(data)) as container:
+        positions = [packet.pos for packet in container.demux(video=0) if packet.size]
+    line = command("predict", "-", "--every=2", "--work", trained.work, "--json", "--device=cpu")
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        answers, sent = [], 0
+        # At 25 fps, these are the frames just before 2 s and 4 s.
+        for pause in (positions[49], positions[99]):
+            process.stdin.write(data[sent:pause])
+            process.stdin.flush()
+            assert select.select([process.stdout], [], [], 120)[0]
+            answers.append(json.loads(process.stdout.readline()))
+            sent = pause
+        assert process.communicate(data[sent:])[0] == b""
+    assert answers == [asdict(prediction) for prediction in model.predict(video, every=2)]
+
+
+def test_live_skips_to_keep_up_and_says_so_and_otherwise_none_is_skipped(
+    model, monkeypatch, capsys
+):
+    """The model is held up until the source is two seconds further on."""
+    answer, now = Session._answer, [0.0]
+
+    def slow_answer(session, at, *rest):
+        while now[0] < min(at + 1, 19.9):
+            time.sleep(0.001)
+        return answer(session, at, *rest)
+
+    def camera():
+        for number in range(200):
+            now[0] = number / 10
+            time.sleep(0.004)
+            yield now[0], videos.numbered(number)
+
+    assert len(list(model.watch(camera(), every=0.5))) == 40
+    monkeypatch.setattr(Session, "_answer", slow_answer)
+    times = [prediction.at for prediction in model.watch(camera(), every=0.5, live=True)]
+    assert times == sorted(times)
+    assert times[-1] == 20.5
+    assert len(times) < 15
+    assert f"Skipped {40 - len(times)} predictions" in capsys.readouterr().err
+
+
+def test_memory_is_flat_over_an_hour(model):
+    pixels = videos.numbered(0)
+    predictions = model.watch(((number / 2, pixels) for number in count()), every=30)
+    list(islice(predictions, 20))
+    tracemalloc.start()
+    (last,) = islice(predictions, 99, 100)
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert last.at == 3600
+    # Keeping even one small crop for each prediction would take 300 kB.
+    assert grown < 200_000
+
+
+def test_what_cannot_be_predicted_is_refused(trained, model, tmp_path):
     video, other = trained.video("P04_101"), make_checkpoint(tmp_path / "other.pt", seed=1)
+    frames = videos.write_folder(tmp_path / "P01_01", range(40))
     cases = [
         (video, {"at": 0.5}, "from 1 to"),
         (video, {"at": 9}, "ends at 4.000 s"),
         (video, {}, "--at or --every"),
-        (video, {"every": 1e-9}, "at most 20,000"),
-        (video, {"at": 2, "checkpoint": other}, "not what the probes were trained on"),
+        (video, {"every": 1e-9}, "at least 0.01"),
         (other, {"at": 2}, "is not a video"),
+        (frames, {"at": 2}, "--fps"),
+        (np.zeros((9, 32, 32, 3), np.uint8), {}, "rate as fps"),
+        (np.zeros((9, 32, 32, 3)), {"fps": 8}, "must be uint8"),
+        (np.zeros((9, 32, 32, 3), np.uint8), {"fps": 8, "at": 5}, "end before 4.000 s"),
     ]
-    for path, options, message in cases:
+    for source, options, message in cases:
         with pytest.raises(TapJepaError, match=message):
-            tapjepa.predict(path, work=trained.work, **options)
+            model.predict(source, **options)
+    assert model.predict(frames, 4, fps=10)[0].frame_times == [2.6, 2.7, 2.8, 3.0]
+    with pytest.raises(TapJepaError, match="must rise"):
+        list(model.watch([(1, videos.numbered(0)), (0.5, videos.numbered(0))]))
+    with pytest.raises(TapJepaError, match="not what the probes were trained on"):
+        tapjepa.load_model(work=trained.work, checkpoint=other)
+
+
+def test_a_video_that_is_replaced_is_read_anew(trained, model, tmp_path):
+    path = shutil.copy(trained.video("P04_101"), tmp_path / "a.mp4")
+    model.predict(path, 3)
+    videos.write_video(path, videos.steady(10, 4))
+    assert model.predict(path, 3)[0].frame_times == [1.6, 1.7, 1.8, 2.0]
 
 
 def test_the_backbone_check_covers_each_setting_but_no_distilled_model(shared, extracted):

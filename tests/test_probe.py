@@ -5,15 +5,29 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from tapjepa.core.recipe import FIELDS, ProbeSettings, load_recipe
-from tapjepa.core.scoring.objectives import log_probability, logit_of
+from tapjepa.core.data.labels import Classes
+from tapjepa.core.recipe import ProbeSettings, Recipe
+from tapjepa.core.scoring.objectives import (
+    FocalLoss,
+    focal_log_probability,
+    focal_logit,
+    objective_for,
+)
 from tapjepa.core.store.layout import Layout
-from tapjepa.probe.loss import focal_loss
-from tapjepa.probe.memory import fit_micro_batch
-from tapjepa.probe.model import Probe
+from tapjepa.probe.cost import ProbeShape
+from tapjepa.probe.model import AttentiveProbe
+from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.schedule import rate_factor
 
+FIELDS = ("verb", "noun", "action")
+CLASSES = Classes(
+    {"verb": np.array([6, 2]), "noun": np.array([1, 3, 4]), "action": np.array([1, 5, 2])},
+    [(0, 0), (0, 2), (1, 1)],
+)
+focal_loss = FocalLoss(CLASSES).loss
 METAS_NAMES = {
     "module.": "",
     "pooler.query_tokens": "query_block.queries",
@@ -34,7 +48,7 @@ def renamed(tensors):
 def test_logits_loss_and_gradients_match_metas(shared, recompute):
     folder = shared / "reference/probe"
     expected = load_file(folder / "tiny_probe.expected.safetensors")
-    probe = Probe(ProbeSettings(heads=4), 64, (7, 11, 19))
+    probe = AttentiveProbe(ProbeSettings(heads=4), 64, (7, 11, 19))
     probe.load_state_dict(renamed(torch.load(folder / "tiny_probe.pt")["classifiers"][0]))
     logits = probe(expected["tokens"], recompute)
     columns = torch.stack([expected[f"label.{f}"] for f in FIELDS], 1) + torch.tensor([0, 7, 18])
@@ -66,8 +80,10 @@ def test_a_score_implies_the_probability_at_which_it_minimises_the_loss(probabil
     loss = -probability * 0.25 * (1 - p) ** 2 * np.log(p)
     loss -= (1 - probability) * 0.75 * p**2 * np.log(1 - p)
     best = p[[loss.argmin()]].astype(np.float32)
-    assert np.exp(log_probability(best)) == pytest.approx(probability, rel=0.01)
-    assert 1 / (1 + np.exp(-logit_of(np.float32([probability])))) == pytest.approx(best, rel=0.01)
+    assert np.exp(focal_log_probability(best)) == pytest.approx(probability, rel=0.01)
+    assert 1 / (1 + np.exp(-focal_logit(np.float32([probability])))) == pytest.approx(
+        best, rel=0.01
+    )
 
 
 def test_the_rate_warms_up_and_decays_to_zero():
@@ -76,12 +92,67 @@ def test_the_rate_warms_up_and_decays_to_zero():
     assert factors[52::48] == pytest.approx([0.5, 0])
 
 
-@pytest.mark.parametrize(("name", "gigabytes"), [("full", 80), ("compact", 24)])
-def test_eight_replicas_are_planned_to_fit_without_recomputing(name, gigabytes):
-    recipe = load_recipe(name)
-    layout = Layout.of(recipe, 1664)
-    with torch.device("meta"):
-        probe = Probe(recipe.probe, 1664, (97, 300, 3806))
-    micro = fit_micro_batch(probe, 8, layout, layout.tokens, 128, gigabytes * 10**9)
-    assert micro.clips > 1
-    assert not micro.recompute
+@pytest.mark.parametrize("loss", ["cross_entropy", "balanced_softmax"])
+def test_the_softmax_losses_are_torchs_and_their_scores_are_its_probabilities(loss):
+    logits = 3 * torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    labels = torch.tensor([[0, 2, 1], [1, 0, 2], [1, 1, 0], [0, 0, 0]])
+    priors = [[7 / 10, 3 / 10], [2 / 11, 4 / 11, 5 / 11], [2 / 11, 6 / 11, 3 / 11]]
+    objective, expected = objective_for(loss, CLASSES), 0
+    for index, (field, some) in enumerate(zip(FIELDS, logits.split([2, 3, 3], 1), strict=True)):
+        shifted = some + torch.tensor(priors[index]).log() * (loss == "balanced_softmax")
+        expected += F.cross_entropy(shifted, labels[:, index], reduction="sum")
+        ours = objective.probabilities(field, some.numpy())
+        np.testing.assert_allclose(ours, shifted.softmax(1), rtol=1e-5)
+    offset = torch.from_numpy(objective.offset())
+    torch.testing.assert_close(
+        objective.loss(logits + offset, labels + torch.tensor([0, 2, 5])), expected
+    )
+
+
+def runner_for(*sets):
+    recipe = Recipe().with_sets(["clip.frames=4", "clip.resolution=64", "probe.heads=2", *sets])
+    return ProbeRunner(ProbeShape(recipe, Layout.of(recipe, 32), CLASSES), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("head", ["own", "composed"])
+def test_a_new_probe_starts_at_the_priors(head):
+    runner = runner_for(f"probe.action_head={head}")
+    probe = runner.new_probe(0)
+    for classifier in probe.classifiers:
+        classifier.weight.detach().zero_()
+    logits = runner.logits(probe, torch.randn(1, 48, 32)).detach()
+    implied = np.exp(focal_log_probability(logits.sigmoid().numpy()[0]))
+    np.testing.assert_allclose(
+        implied, [7 / 10, 3 / 10, *np.array([2, 4, 5, 2, 6, 3]) / 11], atol=0.005
+    )
+
+
+def test_a_composed_action_adds_its_verbs_and_its_nouns_logits():
+    own, composed = runner_for(), runner_for("probe.action_head=composed")
+    probe, tokens = own.new_probe(0), torch.randn(2, 48, 32)
+    plain = own.logits(probe, tokens)
+    expected = plain[:, 5:] + plain[:, [0, 0, 1]] + plain[:, [2, 4, 3]]
+    torch.testing.assert_close(
+        composed.logits(probe, tokens), torch.cat([plain[:, :5], expected], 1)
+    )
+
+
+@pytest.mark.parametrize(
+    "sets",
+    [
+        [],
+        ["probe.blocks=1"],
+        ["probe.width=16", "history.enabled=true"],
+        ["probe.blocks=1", "probe.width=16"],
+    ],
+)
+def test_parameters_and_flops_are_those_that_torch_counts(sets):
+    runner = runner_for("clip.frames=32", *sets)
+    probe, shape = runner.new_probe(0), runner.shape
+    assert shape.parameters == sum(parameter.numel() for parameter in probe.parameters())
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        logits = probe(torch.randn(8, 272, 32))
+        forward = counter.get_total_flops()
+        logits.sum().backward()
+    assert 8 * shape.forward_flops(272) == pytest.approx(forward, rel=0.01)
+    assert 8 * shape.training_flops == pytest.approx(counter.get_total_flops(), rel=0.01)

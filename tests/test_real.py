@@ -94,5 +94,6 @@ def test_the_wheel_installs_one_package_whose_demo_beats_the_baseline_without_de
         for row in ("frequency baseline", "balanced")
     )
     assert ours >= 3 * baseline
+    assert "History is used" in out
     assert "rendered" in out
     assert (tmp_path / "demo/work/runs/default/report.html").exists()

@@ -1,7 +1,8 @@
 import pytest
 
 from tapjepa import TapJepaError
-from tapjepa.core.recipe import FusionSettings, Recipe, load_recipe
+from tapjepa.core.recipe import FusionSettings, Recipe
+from tapjepa.core.recipe_files import SHIPPED, load_recipe
 from tapjepa.core.store.layout import Layout
 
 
@@ -29,6 +30,10 @@ def test_default_fused_epochs_are_the_papers():
         ("train.learning_rate=1e-3,1e-4", "one for each replica"),
         ("fusion.replica_weights.verb=1,-1", "greater than or equal to 0"),
         ("cache.draws", "KEY=VALUE"),
+        ("cache.max_tokens=99999999999999999999", "less than or equal to 1000000"),
+        ("probe.max_tokens=99999999999999999999", "less than or equal to 1000000"),
+        ("fusion.epoch_weights.noun=1e308,1e308", "less than or equal to"),
+        ("clip.gap=0", "clip.gap=0"),
     ],
 )
 def test_bad_settings_are_named(assignment, message):
@@ -40,3 +45,11 @@ def test_a_recipe_file_saved_by_windows_reads_the_same(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_bytes(b"\xef\xbb\xbf[cache]\r\ndraws = 2\r\n[fusion]\r\nbalance = 'off'\r\n")
     assert load_recipe(str(path)) == Recipe().with_sets(["cache.draws=2", "fusion.balance=off"])
+
+
+def test_every_recipe_but_the_papers_has_the_plain_view():
+    plain = {name: load_recipe(name).cache.plain for name in SHIPPED}
+    assert plain == {"compact": True, "demo": True, "full": True, "light": True, "paper": False}
+    assert load_recipe("full").cache.draws >= 2
+    with pytest.raises(TapJepaError, match="training has no view"):
+        load_recipe("paper").with_sets(["cache.draws=0"])

@@ -1,6 +1,7 @@
 """The dataset as people really have it, with its faults."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 
 import tapjepa
 from tapjepa import TapJepaError
-from tests import videos
-from tests.toys import cli, spawn
+from tests import jobs, videos
+from tests.toys import cli
 
 
 def test_every_layout_over_several_roots(extracted, fresh, tmp_path, capsys):
@@ -44,7 +45,7 @@ def test_wrong_frame_counts_are_named_before_any_backbone_work(fresh, capsys, co
     with pytest.raises(TapJepaError, match="P02_01"):
         cli(*fresh.extract())
     log = capsys.readouterr().err
-    assert log.index(message) < log.index("Extracting")
+    assert log.index(message) < log.index("Extracting:")
 
 
 def test_truncated_and_missing_sources_are_named(fresh, capsys):
@@ -62,10 +63,11 @@ def test_truncated_and_missing_sources_are_named(fresh, capsys):
 def test_a_half_downloaded_video_is_named_and_the_others_finish(extracted, fresh, processes):
     path = fresh.video("P04_101")
     os.truncate(path, path.stat().st_size - 2000)
-    result = spawn(*fresh.extract(), processes=processes)
-    assert result.returncode != 0
-    assert "P04_101.MP4 is truncated" in result.stderr
-    assert processes > 1 or "Traceback" not in result.stderr
+    started = jobs.start(fresh.extract(), processes)
+    assert 1 in [job.wait() for job in started]
+    said = "".join(job.stderr for job in started)
+    assert "P04_101.MP4 is truncated" in said
+    assert "Traceback" not in said
     assert fresh.chunks() == {k: v for k, v in extracted.chunks().items() if "test" not in k}
 
 
@@ -80,7 +82,7 @@ def test_a_skipped_video_gets_the_prior_until_it_arrives(trained, fresh, tmp_pat
     cli(*fresh.extract())
     cli(*fresh.train())
     late = fresh.submit()["results"]["P04_101_3"]["verb"]
-    assert late == pytest.approx(usual["P04_101_3"]["verb"], abs=0.05)
+    assert late == pytest.approx(usual["P04_101_3"]["verb"], abs=0.01)
     (fresh.work / "tokens.zarr/test/evaluation/c.3.0").unlink()
     with pytest.raises(TapJepaError, match="P04_101"):
         cli("verify", "--work", fresh.work)
@@ -115,3 +117,19 @@ def test_frames_whose_rate_cannot_be_checked_are_refused(fresh, capsys):
     with pytest.raises(TapJepaError, match="P02_01"):
         cli(*fresh.extract(verb="check"))
     assert "needs a row in EPIC_100_video_info.csv" in capsys.readouterr().err
+
+
+def test_a_second_file_of_the_same_name_is_named(fresh, tmp_path, capsys):
+    other = videos.write_video(tmp_path / "other/p04_101.mp4", videos.steady(25, 4))
+    cli(*fresh.extract(verb="check"), "--data", other.parent)
+    assert f"{other} has the same name and other content" in capsys.readouterr().err
+
+
+def test_a_copy_that_lacks_its_beginning_is_bad_and_unlisted_lengths_are_counted(fresh, capsys):
+    videos.write_video(fresh.video("P01_101"), videos.steady(25, 3.1))
+    fresh.edit("video_info", "P02_01,", "P09_01,")
+    with pytest.raises(TapJepaError, match="P01_101"):
+        cli(*fresh.extract(verb="check"))
+    out, err = capsys.readouterr()
+    assert "not the 4.00 s listed" in err
+    assert re.search(r"length is not listed.*: 1\n", out)

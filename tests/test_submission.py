@@ -1,20 +1,25 @@
 import csv
 import gzip
 import json
+import math
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from typer import BadParameter
 
+import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.core.data.classes import Classes
+from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.scoring.metrics import top_columns
 from tapjepa.fuse.challenge import Supervision, untied, write_challenge
+from tests.conftest import copy_of
 from tests.toys import cli, read_zip, sets
 
 SCORES = arrays(
@@ -76,7 +81,10 @@ def test_breaking_ties_keeps_the_order_and_the_values(scores):
 @given(st.integers(0, 999), st.integers(1, 400))
 def test_the_written_file_ranks_exactly_as_the_scores_do(tmp_path_factory, seed, rows):
     rng, path = np.random.default_rng(seed), tmp_path_factory.getbasetemp() / "ranks.zip"
-    classes = Classes.count(rng.integers(97, size=rows), rng.integers(300, size=rows), 97, 300)
+    classes = Classes.count(
+        LabelSpace({"verb": [""] * 97, "noun": [""] * 300}),
+        {"verb": rng.integers(97, size=rows), "noun": rng.integers(300, size=rows)},
+    )
     scores = (1 + rng.integers(300, size=(2, sum(classes.sizes))) * 2.0**-23).astype(np.float32)
     write_challenge(path, ["a", 'b"%s'], scores, classes, Supervision.of(False))
     assert_valid(document := read_zip(path), ["a", 'b"%s'])
@@ -94,7 +102,7 @@ def test_validation_needs_a_run_on_train_alone_and_evaluates_as_printed(trained,
     cli("submission", "--work", trained.work, *arguments)
     (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("balanced")]
     figures = evaluated(capsys, tmp_path / "v.zip", "--annotations", trained.annotations)
-    assert all(f"{value:.2f} [" in row for value in figures["overall"].values())
+    assert all(f" {value:.2f} [" in row for value in figures["overall"].values())
 
 
 def test_saved_settings_apply_to_another_run_and_runs_fuse(trained, tmp_path):
@@ -186,3 +194,75 @@ def test_a_faulty_file_is_refused(trained, tmp_path, spoil, message):
     (tmp_path / "bad.json").write_text(json.dumps(document))
     with pytest.raises(TapJepaError, match=message):
         cli("evaluate", tmp_path / "bad.json", "--annotations", trained.annotations)
+
+
+def test_minus_infinity_ranks_last(trained, tmp_path, capsys):
+    document, figures = trained.submit("--run", "alone", "--split", "validation"), []
+    for least in (-1e9, -math.inf):
+        for entry in document["results"].values():
+            for scores in entry.values():
+                scores[
+                    max(scores, key=scores.get) if least == -1e9 else min(scores, key=scores.get)
+                ] = least
+        (tmp_path / "a.json").write_text(json.dumps(document))
+        figures.append(evaluated(capsys, tmp_path / "a.json", "--annotations", trained.annotations))
+    assert "-Infinity" in (tmp_path / "a.json").read_text()
+    assert figures[0] == figures[1]
+
+
+def test_a_small_dataset_gets_only_real_pairs(learnt):
+    for entry in learnt.submit()["results"].values():
+        assert sorted(entry["action"]) == [
+            f"{verb},{noun}" for verb in range(3) for noun in range(4)
+        ]
+
+
+def test_ten_thousand_classes_are_written_in_little_memory(tmp_path):
+    scores = np.random.default_rng(0).random((2, 100, 10_000), np.float32)
+    tracemalloc.start()
+    tapjepa.write_challenge(tmp_path / "a.zip", list(map(str, range(100))), *scores)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    results = read_zip(tmp_path / "a.zip")["results"]
+    assert list(results["99"]["noun"].values()) == pytest.approx(scores[1, 99], abs=1e-6)
+    assert peak < 90e6
+
+
+def test_the_settings_file_never_replaces_the_one_that_was_given(trained, tmp_path):
+    (mine := tmp_path / "mine.fusion.toml").write_text(
+        text := "[fusion]\naction_mix = 0.25 # Mine.\n"
+    )
+    with pytest.raises(TapJepaError, match="would replace"):
+        cli("submission", "--work", trained.work, "--fusion", mine, "--out", tmp_path / "mine.zip")
+    assert mine.read_text() == text
+
+
+def test_a_run_given_as_a_path_is_that_folder_or_an_error(trained, tmp_path):
+    toy = copy_of(trained, tmp_path)
+    with pytest.raises(TapJepaError, match="no run in"):
+        toy.submit("--run", toy.work / "typo/default")
+    old = shutil.copytree(toy.work / "runs/alone", toy.work / "runs_old/default")
+    assert toy.submit("--run", old) == toy.submit("--run", "alone") != toy.submit()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report --run default --run alone",
+        "train-probes --run default --run alone",
+        "submission --fusion a.toml --fusion b.toml",
+        "evaluate a.zip --against b.zip --against c.zip --annotations .",
+    ],
+)
+def test_a_repeated_flag_is_never_dropped(trained, line):
+    work = [] if line.startswith("evaluate") else ["--work", trained.work]
+    with pytest.raises(TapJepaError, match="takes one"):
+        cli(*line.split(), *work)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--shard=5/99999999999", "--decode-timeout=inf", "--decode-timeout=nan"]
+)
+def test_absurd_flags_are_refused(extracted, flag):
+    with pytest.raises((TapJepaError, BadParameter)):
+        cli(*extracted.extract(), flag)

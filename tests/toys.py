@@ -1,9 +1,11 @@
 """A tiny dataset and a tiny checkpoint, and ways to run commands on them."""
 
+import io
 import json
 import subprocess
 import sys
 import zipfile
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +35,26 @@ def cli(*arguments):
     app([str(argument) for argument in arguments], standalone_mode=False)
 
 
+def printed(*arguments):
+    with redirect_stdout(io.StringIO()) as out:
+        cli(*arguments)
+    return out.getvalue()
+
+
+def printed_json(*arguments):
+    return json.loads(printed(*arguments, "--json"))
+
+
+def flip_a_bit(path, place=0.5, bit=2):
+    content = bytearray(path.read_bytes())
+    content[int(len(content) * place)] ^= 1 << bit
+    path.write_bytes(content)
+
+
+def files_in(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
 def command(*arguments, processes=1):
     launcher = [
         "torch.distributed.run",
@@ -58,17 +80,23 @@ class Toy:
     data: Path
     work: Path
     checkpoint: Path
+    settings: tuple[str, ...] = ()
+    annotations_name: str = "annotations"
 
     @property
     def annotations(self):
-        return self.data / "annotations"
+        return self.data / self.annotations_name
 
     def video(self, name):
+        if not name.startswith("P0"):
+            return self.data / f"{name}.mp4"
         return self.data / name[:3] / "videos" / f"{name}.MP4"
 
     def extract(self, *changes, verb="extract"):
         folders = ["--data", self.data, "--annotations", self.annotations, "--work", self.work]
-        settings = sets(f"backbone.checkpoint={self.checkpoint}", *SETTINGS, *changes)
+        settings = sets(
+            f"backbone.checkpoint={self.checkpoint}", *SETTINGS, *self.settings, *changes
+        )
         return [verb, *folders, *settings, "--device", "cpu"]
 
     def train(self, *changes):
@@ -78,6 +106,16 @@ class Toy:
         out = self.work.parent / "out.zip"
         cli("submission", "--work", self.work, "--out", out, *arguments)
         return read_zip(out)
+
+    def compare(self, *arguments):
+        return printed_json("compare", "--work", self.work, *arguments)
+
+    def top1(self, *arguments):
+        """Of the action, for each row of a comparison."""
+        return [row["metrics"]["action"]["top1"] for row in self.compare(*arguments)]
+
+    def verify(self, *arguments):
+        cli("verify", "--work", self.work, *arguments)
 
     def edit(self, name, old, new):
         path = self.annotations / f"EPIC_100_{name}.csv"

@@ -11,9 +11,11 @@ from typing import NamedTuple, Self
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+import orjson
+
 from tapjepa.core.errors import StoreError, TapJepaError
 from tapjepa.core.system.console import format_bytes, progress, say
-from tapjepa.core.system.files import read_json, write_json
+from tapjepa.core.system.files import read_json, write_bytes
 
 TIMEOUT_SECONDS = 60
 CHUNK_BYTES = 1 << 20
@@ -49,7 +51,7 @@ class _Partial:
             self.version = _Version(note["tag"], note["size"])
 
     def save_note(self) -> None:
-        write_json(self.note, {"kept": self.kept, **self.version._asdict()})
+        write_bytes(self.note, orjson.dumps({"kept": self.kept, **self.version._asdict()}))
 
 
 def download(url: str, path: Path, elsewhere: str) -> None:

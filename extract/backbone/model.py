@@ -33,6 +33,7 @@ from tapjepa.extract.backbone.networks import (
     load_networks,
     stream_networks,
 )
+from tapjepa.extract.backbone.precision import resolve_precision
 from tapjepa.extract.backbone.rotary import slice_rotation
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN
 
@@ -57,8 +58,7 @@ class Backbone:
         self.architecture = Architecture.of(checkpoint, settings.heads, settings.predictor_heads)
         empty_networks(checkpoint, self.architecture)
         self._require_mask_token()
-        fastest = "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
-        self.precision = fastest if settings.precision == "auto" else settings.precision
+        self.precision = resolve_precision(settings, device)
         # A card without bf16 has no fused attention for it, and the scores alone would not fit.
         lacks_bf16 = device.type == "cuda" and not has_bf16(device)
         self.redo_precision: Literal["bf16", "fp32"] = "fp32" if lacks_bf16 else "bf16"

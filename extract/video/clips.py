@@ -49,7 +49,13 @@ def cut_clips(
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """A decoding task. An order that cannot be met fails the video, after the others are cut."""
     until_ns = max((order.instants_ns[-1] for order in orders), default=0)
-    reader = source.open(beat, use_decord, until_ns)
+    yield from cut_from(source.open(beat, use_decord, until_ns), orders)
+
+
+def cut_from(
+    reader: FrameReader, orders: Sequence[Order[Key]]
+) -> Iterator[Clip[Key] | NoFrame[Key]]:
+    """The same, from a source that is already open."""
     waiting, faults = {}, []
     for number, order in enumerate(orders):
         if order.instants_ns[-1] < reader.timeline.first_frame_ns:

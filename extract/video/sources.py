@@ -10,8 +10,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
-from tapjepa.core.data.annotation_files import official_jpeg_rate
 from tapjepa.core.data.annotations import Annotations, VideoInfo
+from tapjepa.core.data.epic_files import official_jpeg_rate
 from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.extract.video.decord_reader import DecordReader, suits_decord
 from tapjepa.extract.video.identity import content_id

@@ -1,16 +1,39 @@
 """The options that several commands share."""
 
+import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from typer import Option
+from typer import BadParameter, Option
+
+from tapjepa.core.errors import TapJepaError
+
+WORK = Path("work")
+
+T = TypeVar("T")
+
+
+def only_one(values: list[T] | None, flag: str) -> T | None:
+    """The value of a flag that other commands let repeat. The parser would keep just the last."""
+    if values and len(set(values)) > 1:
+        raise TapJepaError(f"This command takes one {flag}, and was given {len(values)}.")
+    return values[0] if values else None
+
+
+def a_number(value: float | None) -> float | None:
+    """NaN would pass for being within any range."""
+    if value is not None and math.isnan(value):
+        raise BadParameter("it is not a number.")
+    return value
+
 
 Data = Annotated[
     list[Path] | None,
     Option("--data", metavar="DIR", help="A folder with videos, frame folders or tars. Repeats."),
 ]
 AnnotationsFolder = Annotated[
-    Path, Option("--annotations", metavar="DIR", help="The folder with the EPIC_100_*.csv files.")
+    Path,
+    Option("--annotations", metavar="DIR", help="The folder with train.csv or EPIC_100_*.csv."),
 ]
 WorkFolder = Annotated[
     Path, Option("--work", metavar="DIR", help="The folder that holds the tokens and the runs.")
@@ -20,15 +43,21 @@ RecipeName = Annotated[
     Option(
         "--recipe",
         metavar="R",
-        help="full, compact, paper, demo or a TOML file. By default the work folder's, or full.",
+        help="full, light, compact, paper, demo or a TOML file. By default the work folder's.",
     ),
 ]
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="K=V", help="Change one setting. Repeats.")
 ]
-RunName = Annotated[str, Option("--run", metavar="NAME", help="Keeps experiments apart.")]
-Fusion = Annotated[
-    Path | None,
+OneRun = Annotated[
+    list[str] | None, Option("--run", metavar="NAME", help="The run. By default, `default`.")
+]
+Runs = Annotated[
+    list[str] | None,
+    Option("--run", metavar="NAME", help="A run's name or folder. Repeat it to fuse runs."),
+]
+FusionFile = Annotated[
+    list[Path] | None,
     Option("--fusion", metavar="FILE", help="Apply the settings saved beside another zip."),
 ]
 Device = Annotated[str, Option("--device", help="auto, cpu, cuda or cuda:N.")]
@@ -36,14 +65,22 @@ Compile = Annotated[
     bool | None, Option("--compile/--no-compile", help="Use torch.compile. By default on a GPU.")
 ]
 Workers = Annotated[
-    int | None, Option("--workers", min=1, help="Decoding processes. By default, from the cores.")
+    int | None,
+    Option("--workers", min=1, max=1024, help="Decoding processes. By default, from the cores."),
 ]
 SkipVideos = Annotated[
     list[str] | None,
     Option("--skip-video", metavar="ID", help="Go on without this video. Repeats."),
 ]
 DecodeTimeout = Annotated[
-    float, Option("--decode-timeout", min=1, help="Seconds after which a decoder has hung.")
+    float,
+    Option(
+        "--decode-timeout",
+        min=1,
+        max=1_000_000,
+        callback=a_number,
+        help="Seconds after which a decoder has hung.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 At = Annotated[

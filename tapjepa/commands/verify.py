@@ -1,75 +1,127 @@
-"""Checking every stored clip's checksum and legality."""
+"""Checking a work folder, and mending what can be mended without the backbone or a GPU."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-import numpy as np
+from tapjepa.commands.verify_clips import Finding, examine
+from tapjepa.core.errors import DamageError, StoreError, first_few
+from tapjepa.core.store.documents import Document
+from tapjepa.core.store.editing import retire_clips, video_records
+from tapjepa.core.store.header import StoreHeader
+from tapjepa.core.store.replicas import EpochEntry, Ledger, Outcome, ReplicaFolder, StepEntry
+from tapjepa.core.store.runs import Run, RunDocument
+from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
+from tapjepa.core.store.work import (
+    STORE_NAME,
+    AnnotationsDocument,
+    LinkDocument,
+    Work,
+    WorkDocument,
+    lock_file,
+)
+from tapjepa.core.system.console import say
+from tapjepa.core.system.files import is_writable, remove_abandoned
+from tapjepa.core.system.locks import locked
 
-from tapjepa.core.data.windows import SECOND_NS, View, gap_ns, split_draws
-from tapjepa.core.errors import StoreError
-from tapjepa.core.store.tokens import TokenStore, pending_views
-from tapjepa.core.store.work import Work
-from tapjepa.core.system.console import progress, say
-from tapjepa.core.system.files import remove_abandoned
-
-CLIPS_A_JOB = 64
 MOST_NAMED = 20
-STAND_INS = "has stand-in frames"
 
 
-def verify(work: Work, redo_stand_ins: bool = False) -> None:
-    """Damaged clips are set aside, so that the next extraction redoes just those."""
-    store = TokenStore(work)
-    remove_abandoned(store.path)
-    views = [
-        view
-        for split in work.annotations.splits
-        for draw in split_draws(split, work.recipe.cache.draws)
-        for view in store.stored_views(split, draw)
+def verify(root: Path, redo_stand_ins: bool = False) -> None:
+    """Raise an error that names whatever is still wrong. A borrowed store is only read."""
+    _restore_documents(root)
+    work, problems = Work.open(root), []
+    try:
+        _verify_store(TokenStore(work), redo_stand_ins)
+    except StoreError as error:
+        problems.append(str(error))
+    for name in work.run_names():
+        problems += [problem for problem in _run_problems(work, name) if problem not in problems]
+    if problems:
+        raise StoreError(first_few(problems, "\n", MOST_NAMED))
+    if names := work.run_names():
+        say(f"No file of the {len(names)} runs is damaged.")
+
+
+def _restore_documents(root: Path) -> None:
+    documents: list[tuple[type[Document], Path]] = [
+        (LinkDocument, root / "link.json"),
+        (WorkDocument, root / "work.json"),
+        (AnnotationsDocument, root / "annotations.json"),
     ]
-    jobs = [views[start : start + CLIPS_A_JOB] for start in range(0, len(views), CLIPS_A_JOB)]
-    damaged, patched = [], 0
-    with (
-        ThreadPoolExecutor(store.reading_threads()) as threads,
-        progress("Verifying", len(views), "clip") as bar,
-    ):
-        for job, faults in zip(jobs, threads.map(partial(_faults, store), jobs), strict=True):
-            for view, fault in faults.items():
-                if fault == STAND_INS and not redo_stand_ins:
-                    patched += 1
-                    continue
-                store.mark_damaged(view)
-                damaged.append(view)
-                if len(damaged) <= MOST_NAMED:
-                    say(f"{view} {fault}.")
-            bar.update(len(job))
-    store.require_complete({*pending_views(work), *damaged})
-    say(f"All {len(views):,} clips are whole and legal.")
-    if patched:
+    if has_store(root / STORE_NAME):
+        documents.append((StoreHeader, root / STORE_NAME / "zarr.json"))
+    documents += [(RunDocument, folder / "run.json") for folder in root.glob("runs/*/")]
+    for folder in root.glob("runs/*/replica*/"):
+        documents += [(Ledger, folder / "files.json"), (Outcome, folder / "outcome.json")]
+    for kind, path in documents:
+        if is_writable(path.parent) and kind.restore(path):
+            say(f"The metadata in {path} was damaged or missing, and is restored from its spare.")
+
+
+def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
+    """Damaged clips are set aside, so that the next extraction redoes just those."""
+    work, clips = store.work, store.stored_clips()
+    found = examine(store, clips)
+    if disagreeing := found[Finding.METADATA]:
+        raise DamageError(
+            f"{len(disagreeing):,} clips have right checksums, but not the size or the times that "
+            f"{store.path / 'zarr.json'} and annotations.json give: {first_few(disagreeing)}. So "
+            "that metadata is damaged, or they were copied from another store. No clip was moved."
+        )
+    faults = [Finding.DAMAGED, Finding.ILLEGAL] + [Finding.STAND_INS] * redo_stand_ins
+    bad = {clip: fault for fault in faults for clip in found[fault]}
+    for clip, fault in list(bad.items())[:MOST_NAMED]:
+        say(f"{clip} {fault.value}.")
+    if not work.borrows_tokens and is_writable(work.root) and is_writable(store.path):
+        remove_abandoned(store.path)
+        # Writing the documents renews their spare copies, and brings them to today's format.
+        with video_records(store):
+            Work.open(work.root).save()
+        _bring_back_whole_clips(store)
+        retire_clips(store, [clip for clip, fault in bad.items() if fault is not Finding.DAMAGED])
+        for clip in found[Finding.DAMAGED]:
+            store.chunk_path(clip).replace(store.set_aside_path(clip))
+    store.require_complete({*store.pending(work.request), *bad})
+    say(f"All {len(clips):,} clips are whole and legal.")
+    if patched := len(found[Finding.STAND_INS]):
         say(f"{patched:,} have stand-in frames. With a better copy, use --redo-stand-ins.")
 
 
-def _faults(store: TokenStore, views: list[View]) -> dict[View, str]:
-    row, faults = store.layout.buffer(1)[0], {}
-    record = store.layout.record(row)
-    for view in views:
+def _bring_back_whole_clips(store: TokenStore) -> None:
+    """A disk that failed for a while may have got good clips set aside."""
+    aside = store.lacking(store.stored_clips(SET_ASIDE))
+    if whole := examine(store, aside, set_aside=True)[Finding.NOTHING]:
+        for clip in whole:
+            store.set_aside_path(clip).replace(store.chunk_path(clip))
+        say(f"{len(whole):,} clips that had been set aside are whole, and are back.")
+
+
+def _run_problems(work: Work, name: str) -> Iterator[str]:
+    try:
+        run = Run.open(work, work.root / "runs" / name)
+        faults = [fault for replica in run.replicas for fault in _replica_faults(replica)]
+    except DamageError as error:
+        yield str(error)
+    except StoreError as error:
+        # A stale run is whole, and is current again once its labels or clips are back.
+        say(str(error))
+    else:
+        yield from faults
+        if not faults and is_writable(run.folder):
+            with locked(lock_file(work.root, "runs")):
+                Run.open(work, run.folder).save()
+
+
+def _replica_faults(replica: ReplicaFolder) -> Iterator[str]:
+    checks: list[Callable[[], object]] = [replica.outcome]
+    checks += [lambda: replica.log(StepEntry), lambda: replica.log(EpochEntry)]
+    if replica.state_path.exists():
+        checks.append(replica.require_intact_state)
+    for check in checks:
         try:
-            store.read_into(view, row)
-        except StoreError:
-            faults[view] = "is damaged"
-            continue
-        if not _is_legal(record, view, store.work.recipe.cache.seed):
-            faults[view] = "does not show the window that the recipe asks for"
-        elif record["stand_in_frames"]:
-            faults[view] = STAND_INS
-    return faults
-
-
-def _is_legal(record: np.void, view: View, seed: int) -> bool:
-    gap, times = gap_ns(seed, view.narration_id, view.draw), record["frame_times"]
-    return bool(
-        record["start_seconds"] == view.start_ns / SECOND_NS
-        and record["gap_seconds"] == gap / SECOND_NS
-        and (times[:-1] <= times[1:]).all()
-        and 0 <= times[0] <= times[-1] <= (view.start_ns - gap) / SECOND_NS
-    )
+            check()
+        except DamageError as error:
+            yield str(error)
+    for name in replica.ledger.checksums:
+        if not replica.is_intact(name):
+            yield replica.damage_to(name)

@@ -4,11 +4,15 @@ from collections.abc import Iterable
 
 
 class TapJepaError(Exception):
-    """Says what is wrong, where, and what to do next."""
+    """An error that says what is wrong, where, and what to do next."""
 
 
 class StoreError(TapJepaError):
     """A work folder is incomplete, damaged, or made with other settings."""
+
+
+class DamageError(StoreError):
+    """A stored file is missing, or is not what was written."""
 
 
 class VideoError(TapJepaError):

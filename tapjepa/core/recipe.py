@@ -5,14 +5,14 @@ import math
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -21,19 +21,29 @@ from pydantic import (
     model_validator,
 )
 
+from tapjepa.core.data.labels import FieldName
+from tapjepa.core.data.windows import View, Window, to_ns
 from tapjepa.core.errors import TapJepaError
 
-SHIPPED = Path(__file__).parent / "recipes"
-MAX_RECIPE_BYTES = 1_000_000
+MAX_TOKENS = 1_000_000
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Rescale = Literal["both", "encoder", "none"]
 Pooling = Literal["space", "time", "even"]
-FieldName = Literal["verb", "noun", "action"]
-FIELDS: tuple[FieldName, ...] = get_args(FieldName)
+Loss = Literal["focal", "cross_entropy", "balanced_softmax"]
 
-_listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Weights = Annotated[tuple[NonNegativeFloat, ...], _listed]
+
+def _as_list(value: object) -> object:
+    """One value stands for a list of one, and an empty text for an empty list."""
+    if isinstance(value, list | tuple):
+        return value
+    return [] if value == "" else [value]
+
+
+_listed = BeforeValidator(_as_list)
+Weights = Annotated[tuple[Annotated[float, Field(ge=0, le=1e9)], ...], _listed]
+Gap = Annotated[float, Field(ge=0.001, le=60)]
+TokenBudget = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 
 
 class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -62,17 +72,29 @@ class ClipSettings(Section, frozen=True):
 
     frames: int = Field(32, ge=2, le=128, multiple_of=2)
     resolution: int = Field(384, ge=32, le=1024, multiple_of=16)
+    fps: float = Field(8.0, ge=0.1, le=240)
+    gap: Gap = 1.0
+    extra_gaps: Annotated[tuple[Gap, ...], _listed, Field(max_length=32)] = ()
 
 
 class CacheSettings(Section, frozen=True):
     """What the token store holds."""
 
-    draws: int = Field(4, ge=1, le=100)
+    plain: bool = True
+    draws: int = Field(2, ge=0, le=100)
+    flip: bool = True
     bits: Literal[4, 8, 16] = 8
-    max_tokens: NonNegativeInt = 0
+    max_tokens: TokenBudget = 0
     pooling: Pooling = "time"
     compression: Literal["none", "zstd"] = "none"
     seed: int = Field(0, ge=0, lt=2**32)
+
+
+class HistorySettings(Section, frozen=True):
+    """The scan that lets the last minutes inform a prediction."""
+
+    enabled: bool = False
+    stride: Annotated[float, Field(ge=0.25, le=600)] | Literal["auto"] = "auto"
 
 
 class ProbeSettings(Section, frozen=True):
@@ -82,33 +104,40 @@ class ProbeSettings(Section, frozen=True):
     heads: PositiveInt = 16
     blocks: int = Field(4, ge=1, le=24)
     width: int = Field(0, ge=0, le=8192)
-    max_tokens: NonNegativeInt = 0
+    max_tokens: TokenBudget = 0
     pooling: Pooling = "time"
+    tokens: Literal["both", "encoder", "predictor"] = "both"
+    action_head: Literal["own", "composed"] = "own"
+    module: str = ""
 
 
 class TrainSettings(Section, frozen=True):
     """The optimisation. A list of rates or decays gives each replica its own."""
 
     epochs: int = Field(20, ge=1, le=1000)
-    holdout: float = Field(0.15, ge=0, le=1)
+    holdout: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    loss: Loss = "focal"
+    plain_epochs: float = Field(0.5, gt=0, le=1)
     batch_clips: int = Field(128, ge=1, le=65536)
     learning_rate: Annotated[tuple[PositiveFloat, ...], _listed] = (3e-4,)
     weight_decay: Weights = (0.01,)
     warmup: float = Field(0.05, ge=0, lt=1)
     clip_norm: PositiveFloat = 1.0
     token_dropout: float = Field(0.0, ge=0, lt=1)
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Precision = "auto"
     seed: int = Field(0, ge=0, lt=2**32)
 
 
 class FusionSettings(Section, frozen=True):
-    """Both fusion stages (paper, section 2.4) and class balance. What is not given is fitted."""
+    """Both stages (paper, section 2.4), history and class balance. What is not given is fitted."""
 
     balance: Literal["auto", "off"] = "auto"
+    history: Literal["auto", "on", "off"] = "auto"
     first_epoch: NonNegativeInt = 0
     fit_weights: bool = True
     replica_weights: dict[FieldName, Weights] = {}
     epoch_weights: dict[FieldName, Weights] = {}
+    history_weights: dict[FieldName, tuple[Annotated[float, Field(ge=-1e3, le=1e3)], ...]] = {}
     prior_power: dict[FieldName, Annotated[float, Field(ge=0, le=3)]] = {}
     action_mix: Annotated[float, Field(ge=0, le=1)] | None = None
 
@@ -122,11 +151,12 @@ class FusionSettings(Section, frozen=True):
 
 
 class Recipe(Section, frozen=True):
-    """The defaults are the `full` recipe."""
+    """Every setting. The defaults are the `full` recipe."""
 
     backbone: BackboneSettings = BackboneSettings()
     clip: ClipSettings = ClipSettings()
     cache: CacheSettings = CacheSettings()
+    history: HistorySettings = HistorySettings()
     probe: ProbeSettings = ProbeSettings()
     train: TrainSettings = TrainSettings()
     fusion: FusionSettings = FusionSettings()
@@ -137,6 +167,37 @@ class Recipe(Section, frozen=True):
             if (count := len(getattr(self.train, key))) not in (1, self.probe.replicas):
                 raise ValueError(f"train.{key} has {count} values: give 1, or one for each replica")
         return self
+
+    @model_validator(mode="after")
+    def _something_to_train_on(self) -> Self:
+        if not (self.cache.draws or self.cache.plain):
+            raise ValueError("cache.draws=0 needs cache.plain=true, or training has no view")
+        return self
+
+    @property
+    def window(self) -> Window:
+        """The instants that this recipe's clips show."""
+        fps = Fraction(str(self.clip.fps))
+        return Window(self.clip.frames, fps, to_ns(self.clip.gap), self.cache.seed)
+
+    @property
+    def draws(self) -> list[View]:
+        """The augmented views."""
+        return [View("draw", number) for number in range(self.cache.draws)]
+
+    @property
+    def extra_gaps(self) -> list[View]:
+        """The plain views at other gaps than the recipe's own."""
+        gaps = sorted(set(self.clip.extra_gaps) - {self.clip.gap})
+        return [View("gap", to_ns(gap)) for gap in gaps]
+
+    @property
+    def scan(self) -> View | None:
+        """The view that history needs, if it is enabled."""
+        if not self.history.enabled:
+            return None
+        stride = self.history.stride
+        return View("scan", self.window.span_ns if stride == "auto" else to_ns(stride))
 
     def flat(self, *sections: str) -> dict[str, Any]:
         """The settings of these sections (all, if none is named) under their dotted keys."""
@@ -163,13 +224,19 @@ class Recipe(Section, frozen=True):
             return Recipe.model_validate(tables)
         except ValidationError as error:
             fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"][:3]))
+            is_by_field = isinstance(known.get(".".join(map(str, fault["loc"][:2]))), dict)
+            where = ".".join(map(str, fault["loc"][: 3 if is_by_field else 2]))
             given = f" {where}={fault['input']!r}" if where else "s"
             raise TapJepaError(f"Bad setting{given}: {fault['msg']}.") from None
 
     def with_sets(self, assignments: Iterable[str]) -> "Recipe":
         """A copy with `--set KEY=VALUE` assignments applied."""
-        return self.updated(dict(map(_parse_assignment, assignments)))
+        return self.updated(parse_sets(assignments))
+
+
+def parse_sets(assignments: Iterable[str]) -> dict[str, Any]:
+    """The values of `--set KEY=VALUE` assignments, under their dotted keys."""
+    return dict(map(_parse_assignment, assignments))
 
 
 def _parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -180,37 +247,3 @@ def _parse_assignment(assignment: str) -> tuple[str, Any]:
         with suppress(tomllib.TOMLDecodeError):
             return key.strip(), tomllib.loads(f"value = {spelling}")["value"]
     return key.strip(), text.strip()
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """The settings of a TOML file under their dotted keys."""
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise TapJepaError(f"{path} is over {MAX_RECIPE_BYTES:,} bytes, so it is not a recipe.")
-    try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise TapJepaError(f"{path} is not valid TOML in UTF-8: {error}.") from None
-    settings: dict[str, Any] = {}
-    for section, table in tables.items():
-        if isinstance(table, dict):
-            settings |= {f"{section}.{key}": value for key, value in table.items()}
-        else:
-            settings[section] = table
-    return settings
-
-
-def load_recipe(name_or_path: str) -> Recipe:
-    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
-    path = shipped.get(name_or_path, Path(name_or_path))
-    if not path.is_file():
-        raise TapJepaError(f"No recipe {name_or_path}. Give a TOML file or {', '.join(shipped)}.")
-    return Recipe().updated(read_settings(path))
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """One phrase for each key of `new` whose value is another in `old`."""
-    return [
-        f"{key} was {old.get(key)} and is now {value}"
-        for key, value in new.items()
-        if old.get(key) != value
-    ]

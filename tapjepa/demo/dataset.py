@@ -4,13 +4,14 @@ import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from tapjepa.core.data.annotation_files import OFFICIAL_CLASSES, SPLIT_FILES
-from tapjepa.core.data.annotations import Ints
+from tapjepa.core.arrays import Ints
+from tapjepa.core.data.annotations import Split
+from tapjepa.core.data.epic_files import OFFICIAL_CLASSES, SPLIT_FILES
+from tapjepa.core.data.labels import FieldName
 from tapjepa.core.system.console import progress
 from tapjepa.core.system.files import write_bytes
 from tapjepa.core.system.processes import cores
@@ -24,47 +25,59 @@ from tapjepa.demo.video import FPS, SCENE_SECONDS, kitchen_frames, write_video
 
 JPEG_RATE = 50
 ACTIONS_A_VIDEO = 20
-PAIRS = 48
+ERRAND_STEPS = 5
 PARTICIPANTS = 6
 UNSEEN = "P07"
-DEMO_VIDEOS = {"train": 26, "validation": 8, "test": 2}
+DEMO_VIDEOS: Mapping[Split, int] = {"train": 14, "validation": 8, "test": 2}
+FIRST_NUMBERS = {"train": 101, "validation": 127, "test": 135}
 
 
-def render_dataset(folder: Path, videos: Mapping[str, int] = DEMO_VIDEOS) -> None:
-    """The same dataset every time. Videos that are already there are kept."""
+def render_dataset(folder: Path, videos: Mapping[Split, int] = DEMO_VIDEOS) -> None:
+    """The same dataset every time. A folder that has a whole one is left alone."""
+    if (folder / "annotations" / "EPIC_100_video_info.csv").exists():
+        return
     rng = np.random.default_rng(0)
-    pairs = np.array(list(product(range(len(VERBS)), range(len(NOUNS)))))
-    pairs = pairs[np.argsort(np.prod(pairs + 2, axis=1) * rng.uniform(0.3, 1, len(pairs)))[:PAIRS]]
-    frequency = 1 / np.arange(2, PAIRS + 2)
-    labels: dict[str, dict[str, Ints]] = {split: {} for split in videos}
-    numbers = iter(range(101, 1000))
+    errands = [rng.permutation(len(VERBS))[:ERRAND_STEPS] for _ in NOUNS]
+    labels: dict[Split, dict[str, Ints]] = {split: {} for split in videos}
+    number = 0
     for split, count in videos.items():
         for index in range(count):
+            number = max(number + 1, FIRST_NUMBERS[split])
             unseen = split != "train" and index % 4 == 1
             participant = UNSEEN if unseen else f"P{index % PARTICIPANTS + 1:02}"
-            chosen = rng.choice(PAIRS, ACTIONS_A_VIDEO, p=frequency / frequency.sum())
-            labels[split][f"{participant}_{next(numbers)}"] = pairs[chosen]
+            labels[split][f"{participant}_{number}"] = _run_errands(errands, rng)
 
     everything = {video: rows for split in labels.values() for video, rows in split.items()}
-    paths = {video: folder / video[:3] / "videos" / f"{video}.MP4" for video in everything}
-    missing = [video for video, path in paths.items() if not path.exists()]
+    paths = (folder / video[:3] / "videos" / f"{video}.MP4" for video in everything)
     with (
         ThreadPoolExecutor(cores()) as threads,
-        progress("Rendering", len(missing), "video") as bar,
+        progress("Rendering", len(everything), "video") as bar,
     ):
-        frames = (kitchen_frames(video, everything[video]) for video in missing)
-        for _ in threads.map(write_video, (paths[video] for video in missing), frames):
+        for _ in threads.map(
+            write_video, paths, map(kitchen_frames, everything, everything.values())
+        ):
             bar.update()
     _write_annotations(folder / "annotations", labels)
 
 
+def _run_errands(errands: Sequence[Ints], rng: np.random.Generator) -> Ints:
+    """One video's verbs and nouns [action, 2]. An errand is a few verbs on one noun, in order."""
+    frequency = 1 / np.arange(4, len(NOUNS) + 4)
+    actions: list[tuple[int, int]] = []
+    while len(actions) < ACTIONS_A_VIDEO:
+        noun = int(rng.choice(len(NOUNS), p=frequency / frequency.sum()))
+        actions += [(verb, noun) for verb in errands[noun][: rng.integers(3, ERRAND_STEPS + 1)]]
+    return np.array(actions[:ACTIONS_A_VIDEO])
+
+
 def write_csv(folder: Path, name: str, header: str, rows: Iterable[Sequence[object]]) -> None:
+    """Write EPIC_100_name.csv."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([header.split(","), *rows])
     write_bytes(folder / f"EPIC_100_{name}.csv", text.getvalue().encode())
 
 
-def _write_annotations(folder: Path, labels: Mapping[str, Mapping[str, Ints]]) -> None:
+def _write_annotations(folder: Path, labels: Mapping[Split, Mapping[str, Ints]]) -> None:
     times = "start_timestamp,stop_timestamp,start_frame,stop_frame"
     for split, videos in labels.items():
         header = f"narration_id,participant_id,video_id,{times}"
@@ -77,7 +90,10 @@ def _write_annotations(folder: Path, labels: Mapping[str, Mapping[str, Ints]]) -
         write_csv(folder, SPLIT_FILES[split], header, rows)
 
     trained = np.concatenate(list(labels["train"].values()))
-    used = {"verb": [verb.name for verb in VERBS], "noun": [noun.name for noun in NOUNS]}
+    used: dict[FieldName, list[str]] = {
+        "verb": [verb.name for verb in VERBS],
+        "noun": [noun.name for noun in NOUNS],
+    }
     for column, (field, names) in enumerate(used.items()):
         names += [f"unused-{label}" for label in range(len(names), OFFICIAL_CLASSES[field])]
         write_csv(folder, f"{field}_classes", "id,key", enumerate(names))
@@ -92,6 +108,7 @@ def _write_annotations(folder: Path, labels: Mapping[str, Mapping[str, Ints]]) -
 
 
 def _times(index: int) -> list[object]:
-    moments = (index * SCENE_SECONDS + CUE_SECONDS, (index + 1) * SCENE_SECONDS)
+    """An action counts as under way until the next one starts."""
+    moments = (index * SCENE_SECONDS + CUE_SECONDS, (index + 1) * SCENE_SECONDS + CUE_SECONDS)
     stamps = [f"00:{int(seconds // 60):02}:{seconds % 60:05.2f}" for seconds in moments]
     return [*stamps, *(int(seconds * JPEG_RATE) for seconds in moments)]

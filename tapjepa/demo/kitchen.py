@@ -1,6 +1,7 @@
 """Drawing a toy kitchen in which the next action can be told from what precedes it.
 
 Before each action a hand brings a tool to an object and moves in a way that belongs to the verb.
+In some scenes steam hides all that, and only the errand that is under way tells what comes next.
 """
 
 import math
@@ -13,12 +14,15 @@ from PIL import Image, ImageDraw
 
 SIZE = (228, 128)
 CUE_SECONDS, ACTION_SECONDS = 2.75, 0.5
+STEAMY_SCENES = 0.35
 
 Point = tuple[float, float]
 Colour = tuple[int, int, int]
 
 
 class Verb(NamedTuple):
+    """How the hand moves, and what it holds."""
+
     name: str
     path: Callable[[float], Point]
     """The hand's offset from the object, in object radii, at a phase in turns."""
@@ -26,6 +30,8 @@ class Verb(NamedTuple):
 
 
 class Noun(NamedTuple):
+    """An object, drawn as a polygon that may have a smaller one inside."""
+
     name: str
     colour: Colour
     corners: int
@@ -81,6 +87,7 @@ class Scene:
     tilt: float
     pace: float
     skin: Colour
+    is_steamy: bool
 
     def frame(self, seconds: float) -> Image.Image:
         """Once the action starts, the hand carries the object away."""
@@ -96,15 +103,19 @@ class Scene:
             draw.line([(x, y), (x - 0.8 * length, y - 0.6 * length)], colour, int(thickness))
         draw.line([(x, y), (x + 30, SIZE[1] + 20)], self.skin, 15)
         draw.circle((x, y), 10, self.skin)
+        if self.is_steamy and seconds < CUE_SECONDS:
+            for cloud in range(6):
+                drift = 6 * _wave(0.3 * self.pace * seconds + cloud / 3)
+                middle = (80 + 34 * (cloud % 3) + drift, 36 + 56 * (cloud // 3) + drift)
+                draw.circle(middle, 46, (214 + 5 * cloud,) * 3)
         return image
 
 
 def _draw_noun(
     draw: ImageDraw.ImageDraw, noun: Noun, centre: Point, radius: float, tilt: float
 ) -> None:
-    angles = np.linspace(0, 2 * np.pi, noun.corners, endpoint=False) + np.pi / 4 * (
-        noun.corners == 4
-    )
+    first_corner = np.pi / 4 if noun.corners == 4 else 0
+    angles = first_corner + np.linspace(0, 2 * np.pi, noun.corners, endpoint=False)
     outline = (np.cos(angles) + 1j * noun.stretch * np.sin(angles)) * np.exp(1j * tilt)
     for colour, size in ((noun.colour, 1.0), (noun.inner, 0.6)):
         if colour:
@@ -124,6 +135,7 @@ def make_counter(rng: np.random.Generator) -> Image.Image:
 
 
 def make_scene(rng: np.random.Generator, counter: Image.Image, verb: int, noun: int) -> Scene:
+    """A scene with some clutter, and with its own place, size and pace."""
     backdrop = counter.copy()
     for x in (rng.uniform(15, 60), rng.uniform(168, 213)):
         clutter, place = NOUNS[rng.integers(len(NOUNS))], (x, rng.uniform(15, 113))
@@ -138,4 +150,5 @@ def make_scene(rng: np.random.Generator, counter: Image.Image, verb: int, noun: 
         tilt=rng.uniform(-0.6, 0.6),
         pace=rng.uniform(0.85, 1.15),
         skin=(int(240 * tone), int(185 * tone), int(150 * tone)),
+        is_steamy=rng.random() < STEAMY_SCENES,
     )

@@ -1,34 +1,50 @@
 """The whole pipeline on rendered data."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
-from tapjepa.core.data.annotation_files import read_annotations
-from tapjepa.core.recipe import load_recipe
+from tapjepa.core.data.folder import read_annotations
+from tapjepa.core.recipe_files import load_recipe
+from tapjepa.core.store.request import Request
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import say
 from tapjepa.demo.dataset import render_dataset
-from tapjepa.extract import run as extraction
-from tapjepa.fuse.holdout import Holdout
-from tapjepa.fuse.submission import holdout_table, write_submission
+from tapjepa.demo.video import SCENE_SECONDS
+from tapjepa.extract.options import Options
+from tapjepa.extract.run import extract
+from tapjepa.fuse.fusion import Fusion
+from tapjepa.fuse.submission import write_submission
+from tapjepa.fuse.summary import Summary
 from tapjepa.probe import train as training
 from tapjepa.report.page import write_report
 
 NOTICE = "The demo's data is rendered, not filmed. Its figures say nothing of accuracy on EK-100."
+SETTINGS = {
+    # Clips smaller than the `demo` recipe's, so that two cores without bf16 take minutes.
+    "clip.frames": 4,
+    "clip.fps": 4,
+    "clip.resolution": 64,
+    "history.enabled": True,
+    "history.stride": SCENE_SECONDS,
+    "probe.replicas": 4,
+    "train.holdout": 1,
+}
 
 
-def demo(folder: Path, sets: Iterable[str], device: str) -> None:
+def demo(folder: Path, sets: Sequence[str], device: str) -> None:
+    """Render a dataset, extract it, train, submit and report. A second call resumes."""
     say(NOTICE)
-    recipe = load_recipe("demo").with_sets(["train.holdout=1", *sets])
     data, root = folder / "data", folder / "work"
+    recipe = Work.open(root).recipe if Work.exists(root) else load_recipe("demo").updated(SETTINGS)
+    recipe = recipe.with_sets(sets)
     render_dataset(data)
-    work = Work(root, recipe, read_annotations(data / "annotations"), [data], frozenset())
     # On so few clips, compiling would take longer than it saves.
-    extraction.extract(work, extraction.Options(device=device, compiled=False))
+    request = Request(recipe, read_annotations(data / "annotations"))
+    extract(root, request, [data], Options(device=device, compiled=False))
     options = training.Options(device=device, compiled=False)
-    run = training.train_probes(Work.open(root), "default", [], options)
-    holdout = Holdout([run], recipe.fusion)
+    run = training.train_probes(Work.open(root), "default", sets, options)
+    fusion = Fusion([run], run.recipe.fusion)
     submission, report = run.folder / "submission.zip", run.folder / "report.html"
-    write_submission(holdout, "test", submission)
-    write_report(holdout, report, [data])
-    print(f"\n{holdout_table(holdout)}\n\n{NOTICE}\nReport: {report}\nSubmission: {submission}")
+    write_submission(fusion, "test", submission)
+    write_report(fusion, report, [data])
+    print(f"\n{Summary(fusion)}\n\n{NOTICE}\nReport: {report}\nSubmission: {submission}")

@@ -8,7 +8,7 @@ import numpy as np
 from av.video.stream import VideoStream
 from PIL import Image
 
-from tapjepa.core.data.annotations import Ints
+from tapjepa.core.arrays import Ints
 from tapjepa.core.system.files import replacing
 from tapjepa.demo.kitchen import ACTION_SECONDS, CUE_SECONDS, SIZE, make_counter, make_scene
 
@@ -29,6 +29,7 @@ def kitchen_frames(video: str, labels: Ints) -> Iterator[Image.Image]:
 def write_video(
     path: Path, frames: Iterable[Image.Image], size: tuple[int, int] = SIZE, fps: int = FPS
 ) -> None:
+    """An H.264 file of these frames."""
     with replacing(path) as file, av.open(file, "w", format="mp4") as container:
         options = {"preset": "ultrafast", "crf": "20", "g": str(2 * fps), "threads": "1"}
         stream = container.add_stream("libx264", fps, options)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -9,38 +10,44 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from tapjepa.core.data.windows import EVALUATION_GAP_NS, FPS, SECOND_NS
+from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import Recipe, Rescale
 from tapjepa.core.store.layout import SLICE_FRAMES
-from tapjepa.core.system.console import progress
+from tapjepa.core.system.console import format_table, progress
 from tapjepa.extract.backbone.model import Backbone, target_slice
-from tapjepa.extract.footage import clips_before, duration_seconds, source_at, start_ns
+from tapjepa.extract.footage import Footage, start_ns
+from tapjepa.extract.orders import Cutter
+from tapjepa.inference.times import clips_needed
 
-GAP_SECONDS = EVALUATION_GAP_NS / SECOND_NS
 REPEAT = "repeat the last slice"
 
 
-def foresight_table(video: Path, at: Sequence[float], recipe: Recipe, device: str) -> str:
+def check_backbone(video: Path, at: Sequence[float], recipe: Recipe, device: str) -> str:
+    """A table of `predictor_errors`."""
     errors = predictor_errors(video, at, recipe, device)
-    lines = ["Mean absolute error against the layer-normed tokens of the real future"]
-    lines += [f"{'positions':<11}{'prediction':<36}error"]
-    lines += [f"{rescale:<11}{name:<36}{error:.3f}" for (rescale, name), error in errors.items()]
-    return "\n".join(lines)
+    rows = [[rescale, name, f"{error:.3f}"] for (rescale, name), error in errors.items()]
+    table = format_table([["positions", "prediction", "error"], *rows], text_columns=2)
+    return f"Mean absolute error against the layer-normed tokens of the real future\n{table}"
 
 
 def predictor_errors(
     video: Path, at: Sequence[float], recipe: Recipe, device: str
 ) -> dict[tuple[str, str], float]:
     """For each position setting and way to predict. The future's tokens come from a longer clip."""
-    source, frames = source_at(video), recipe.clip.frames
-    longer = SLICE_FRAMES * (target_slice(frames // SLICE_FRAMES, GAP_SECONDS) + 1)
-    ahead_ns = (longer - frames) * SECOND_NS // FPS
-    latest = duration_seconds(source) + GAP_SECONDS - ahead_ns / SECOND_NS
-    if latest < GAP_SECONDS:
+    footage, window = Footage(video), recipe.window
+    frames, gap, fps = window.frames, recipe.clip.gap, recipe.clip.fps
+    longer = replace(
+        window, frames=SLICE_FRAMES * (target_slice(frames // SLICE_FRAMES, gap, fps) + 1)
+    )
+    ahead_ns = longer.span_ns - window.span_ns
+    latest = footage.end_seconds + gap - ahead_ns / SECOND_NS
+    if latest < gap:
         raise TapJepaError(f"{video} is too short to show both a clip and its future.")
-    spread = np.linspace(min(frames / FPS + GAP_SECONDS, latest), latest, 5)[1:-1]
-    starts = [start_ns(seconds) + ahead_ns for seconds in at or np.unique(spread.round(3) - 1e-3)]
+    spread = np.linspace(min(frames / fps + gap, latest), latest, 5)[1:-1]
+    times = at or np.unique(spread.round(3) - 1e-3).tolist()
+    starts = sorted(start_ns(seconds, window) + ahead_ns for seconds in times)
+    wanted = list(clips_needed(enumerate(starts), longer, None, 0))
 
     backbone = Backbone.open(recipe.backbone, device, compiled=False)
     if backbone.architecture.distilled:
@@ -49,21 +56,16 @@ def predictor_errors(
             "tokens, which its own encoder does not give."
         )
     settings = get_args(Rescale) if backbone.architecture.version_2_1 else ("none",)
-    tokens = _distinct_mask_tokens(backbone)
-    long_recipe = recipe.model_copy(
-        update={"clip": recipe.clip.model_copy(update={"frames": longer})}
-    )
-    errors = defaultdict(list)
+    tokens, errors = _distinct_mask_tokens(backbone), defaultdict(list)
     with progress("Predicting", len(starts) * len(settings), "clip") as bar:
-        for clip in clips_before(source, starts, long_recipe):
+        for clip in footage.clips(Cutter(longer, recipe.clip.resolution, may_flip=False), wanted):
             for rescale in settings:
                 for token, name in tokens.items():
-                    update = {"mask_token": token, "rescale_positions": rescale}
-                    backbone.settings = recipe.backbone.model_copy(update=update)
-                    observed, predicted = backbone(clip.pixels[None, :frames], [GAP_SECONDS])
+                    varied = backbone.with_settings(mask_token=token, rescale_positions=rescale)
+                    observed, predicted = varied(clip.pixels[None, :frames], [gap], fps)
                     if token == 0:
                         count = predicted.shape[1]
-                        future = _normed(backbone(clip.pixels[None], [0])[0][:, -count:])
+                        future = _normed(varied(clip.pixels[None], [0], fps)[0][:, -count:])
                         repeated = _normed(observed[:, -count:])
                         errors[rescale, REPEAT].append(F.l1_loss(repeated, future).item())
                     errors[rescale, name].append(F.l1_loss(predicted, future).item())

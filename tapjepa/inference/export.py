@@ -1,90 +1,68 @@
-"""A trained model: all that prediction needs, from a run or from an exported folder."""
+"""Writing fused runs as one folder that needs no work folder."""
 
+import io
 import shutil
-from dataclasses import asdict, dataclass
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
 
-from tapjepa.core.data.classes import Classes
-from tapjepa.core.errors import StoreError
-from tapjepa.core.recipe import Recipe
-from tapjepa.core.store.layout import Layout
-from tapjepa.core.store.runs import probe_path
-from tapjepa.core.store.tokens import TokenStore
-from tapjepa.core.store.work import FORMAT, require_format
-from tapjepa.core.system.files import read_json, replacing, write_json
-from tapjepa.fuse.holdout import Holdout
+import numpy as np
+
+from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.system.files import checksum, file_checksum, replacing
+from tapjepa.fuse.fusion import Fusion
+from tapjepa.fuse.summary import Summary
+from tapjepa.inference.card import CARD_NAME, model_card
+from tapjepa.inference.saved import HISTORY_NAME, SavedModel
+from tapjepa.inference.slimming import Slimmer
 
 
-@dataclass(frozen=True)
-class Model:
-    folder: Path
-    recipe: Recipe
-    """Its fusion settings leave nothing to fit."""
-    layout: Layout
-    fingerprint: dict[str, Any]
-    classes: Classes
-    verb_names: list[str]
-    noun_names: list[str]
-    replicas: list[int]
+def export(
+    fusion: Fusion, out: Path, average: bool, replicas: Sequence[int] | None, device: str
+) -> str | None:
+    """Write the model. If it is slimmer than the fusion, return what that costs on the hold-out."""
+    if (out / "run.json").exists():
+        raise TapJepaError(f"{out} is a run's folder. Give a new --out.")
+    if not average and replicas is None:
+        _write(SavedModel.of(fusion), Summary(fusion), out, None)
+        return None
+    out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".averaged-", dir=out.absolute().parent) as scratch:
+        slimmer = Slimmer(fusion, average, replicas, device, Path(scratch))
+        model, summary = SavedModel.of(slimmer.fusion), Summary(slimmer.fusion)
+        if average:
+            model = replace(model, probe_path=slimmer.averaged_probe)
+        cost = slimmer.cost(summary)
+        _write(model, summary, out, cost)
+    return cost
 
-    @classmethod
-    def of(cls, holdout: Holdout) -> Self:
-        (run,) = holdout.runs
-        store, annotations = TokenStore(run.work), run.work.annotations
-        return cls(
-            run.folder,
-            run.recipe.model_copy(update={"fusion": holdout.fit.settings}),
-            store.layout,
-            store.fingerprint,
-            run.classes,
-            annotations.verb_names,
-            annotations.noun_names,
-            run.sound_replicas(),
-        )
 
-    @classmethod
-    def open(cls, folder: Path) -> Self:
-        if not (path := folder / "model.json").exists():
-            raise StoreError(f"{folder} has no model.json. Make one with `tapjepa export`.")
-        stored = read_json(path)
-        require_format(stored, path)
-        return cls(
-            folder,
-            Recipe.model_validate(stored["recipe"]),
-            Layout(**stored["layout"]),
-            stored["fingerprint"],
-            Classes.from_json(stored["classes"]),
-            stored["verb_names"],
-            stored["noun_names"],
-            stored["replicas"],
-        )
-
-    @property
-    def epochs(self) -> range:
-        return self.recipe.fusion.epochs(self.recipe.train.epochs)
-
-    def export(self, out: Path) -> None:
-        members = [(replica, epoch) for replica in self.replicas for epoch in self.epochs]
-        for member in members:
-            if not (path := probe_path(self.folder, *member)).exists():
-                raise StoreError(f"{path} is missing. A run keeps only its fused epochs' probes.")
-        # Without its description, a folder that holds parts of two models cannot be read.
-        (out / "model.json").unlink(missing_ok=True)
-        for member in members:
-            with (
-                probe_path(self.folder, *member).open("rb") as source,
-                replacing(probe_path(out, *member)) as copy,
-            ):
-                shutil.copyfileobj(source, copy)
-        description = {
-            "format": FORMAT,
-            "recipe": self.recipe.model_dump(mode="json"),
-            "layout": asdict(self.layout),
-            "fingerprint": self.fingerprint,
-            "classes": self.classes.to_json(),
-            "verb_names": self.verb_names,
-            "noun_names": self.noun_names,
-            "replicas": self.replicas,
-        }
-        write_json(out / "model.json", description)
+def _write(model: SavedModel, summary: Summary, out: Path, cost: str | None) -> None:
+    """model.json comes last, so a folder that has one is whole. No other file is ever replaced."""
+    sources: dict[str, Path | bytes] = {p.file_name: model.probe_path(p) for p in model.probes()}
+    if model.history:
+        np.save(lifts := io.BytesIO(), model.history.lifts)
+        sources[HISTORY_NAME] = lifts.getvalue()
+    sources[CARD_NAME] = model_card(model.document, summary, cost).encode()
+    checksums = {
+        name: file_checksum(source) if isinstance(source, Path) else checksum(source)
+        for name, source in sources.items()
+    }
+    document = model.document.model_copy(update={"checksums": checksums})
+    description = out / "model.json"
+    if description.exists():
+        # The same model may be written again, which mends any file that was damaged.
+        if description.read_bytes() != document.to_bytes():
+            raise TapJepaError(f"{out} holds another model. Give a new --out, or delete it first.")
+    elif taken := [
+        n for n in sources if (out / n).exists() and file_checksum(out / n) != checksums[n]
+    ]:
+        raise TapJepaError(f"{out} already has another {first_few(taken)}. Give a new --out.")
+    for name, source in sources.items():
+        with (
+            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as original,
+            replacing(out / name) as copy,
+        ):
+            shutil.copyfileobj(original, copy)
+    document.write(description)

@@ -11,9 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tapjepa.core.data.annotations import Ints, Mask
-from tapjepa.core.data.classes import Classes
-from tapjepa.core.recipe import FieldName
+from tapjepa.core.arrays import Ints, Mask
+from tapjepa.core.data.labels import Classes, FieldName
 from tapjepa.core.scoring.metrics import class_recall
 
 ACCENT, MUTED = "#1f6f8b", "#b3b9c0"
@@ -40,7 +39,7 @@ def _chart(svg: io.BytesIO, **labels: str) -> Iterator[Axes]:
         figure.savefig(svg, format="svg", metadata={"Date": None})
 
 
-def by_epoch(title: str, curves: Mapping[int, Sequence[float]], fused: range) -> bytes:
+def by_epoch(title: str, curves: Mapping[int, Sequence[float | None]], fused: range) -> bytes:
     """One line for each replica, over the fused epochs' band."""
     with _chart(svg := io.BytesIO(), title=title, xlabel="Epoch") as axes:
         axes.axvspan(fused[0] - 0.5, fused[-1] + 0.5, color=MUTED, alpha=0.25, linewidth=0)

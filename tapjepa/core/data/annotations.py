@@ -1,86 +1,107 @@
 """Actions and their labels, as every stage sees them."""
 
-import hashlib
-from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, get_args
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal, Self, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+from tapjepa.core.arrays import Ints, Mask
+from tapjepa.core.data.labels import Classes, FieldName, Labels, LabelSpace, with_actions
+
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+UNKNOWN_STOP = -1
+NEVER = 2**62
 
 
 @dataclass(frozen=True)
 class Actions:
-    """One split, sorted by narration id. Stop times are left out: no window may depend on them.
+    """A table of actions. Those of a split are sorted by id."""
 
-    Test actions have the label -1.
-    """
-
-    narration_ids: list[str]
+    ids: list[str]
     video_ids: list[str]
     participant_ids: list[str]
     start_ns: Ints
-    verbs: Ints
-    nouns: Ints
+    stop_ns: Ints
+    """Stop times label what history learns to recognise. No window may depend on them."""
+    annotated: Labels
+    """Empty where the labels are hidden."""
 
     def __len__(self) -> int:
-        return len(self.narration_ids)
+        return len(self.ids)
+
+    @property
+    def labels(self) -> Labels:
+        """The labels of every field."""
+        return with_actions(self.annotated)
 
     def take(self, rows: Ints) -> Self:
-        columns = (getattr(self, field.name) for field in fields(self))
-        taken: list[Any] = [
-            [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
-            for column in columns
-        ]
-        return type(self)(*taken)
+        """These rows, in this order."""
+        places = rows.tolist()
+        return type(self)(
+            [self.ids[row] for row in places],
+            [self.video_ids[row] for row in places],
+            [self.participant_ids[row] for row in places],
+            self.start_ns[rows],
+            self.stop_ns[rows],
+            {name: labels[rows] for name, labels in self.annotated.items()},
+        )
 
-    @classmethod
-    def from_json(cls, columns: dict[str, Any]) -> Self:
-        for key in ("start_ns", "verbs", "nouns"):
-            columns[key] = np.array(columns[key], np.int64)
-        return cls(**columns)
+    def ends_ns(self) -> Ints:
+        """When each of one video's actions ends. Without a stop time, as the next starts."""
+        later = np.append(np.unique(self.start_ns), NEVER)
+        next_starts = later[np.searchsorted(later, self.start_ns, side="right")]
+        return np.where(self.stop_ns == UNKNOWN_STOP, next_starts, self.stop_ns)
+
+    def in_videos(self, video_ids: Collection[str]) -> Mask:
+        """Whether each action is in one of these videos."""
+        wanted = set(video_ids)
+        return np.array([video in wanted for video in self.video_ids], bool)
+
+    def rows_by_video(self) -> dict[str, Ints]:
+        """The rows of each video, for videos in sorted order."""
+        rows: dict[str, list[int]] = {video: [] for video in sorted(set(self.video_ids))}
+        for row, video in enumerate(self.video_ids):
+            rows[video].append(row)
+        return {video: np.array(some) for video, some in rows.items()}
 
 
 @dataclass(frozen=True)
 class VideoInfo:
+    """A video's listed length and frame rate."""
+
     seconds: float
     fps: float
 
 
 @dataclass(frozen=True)
 class Annotations:
+    """A dataset without its pixels."""
+
     splits: dict[Split, Actions]
-    verb_names: list[str]
-    noun_names: list[str]
-    tail_verbs: list[int]
-    tail_nouns: list[int]
-    unseen_participants: list[str]
-    videos: dict[str, VideoInfo]
+    space: LabelSpace
+    videos: dict[str, VideoInfo] = field(default_factory=dict)
+    tail_classes: dict[FieldName, list[int]] = field(default_factory=dict)
+    unseen_participants: list[str] = field(default_factory=list)
+    layout: Literal["epic", "plain"] = "epic"
+    """Which kind of files it was read from."""
 
     def split(self, name: Split) -> Actions:
         """A split's actions; none, if the dataset lacks it."""
         none = np.zeros(0, np.int64)
-        return self.splits.get(name, Actions([], [], [], none, none, none))
+        empty = Actions([], [], [], none, none, dict.fromkeys(self.space.names, none))
+        return self.splits.get(name, empty)
 
     @property
     def video_ids(self) -> set[str]:
+        """The videos that have an action."""
         return {video for actions in self.splits.values() for video in actions.video_ids}
 
-    def label_digest(self) -> str:
-        """Changes when anything that probes are trained on or judged by changes."""
-        digest = hashlib.sha256(f"{len(self.verb_names)} {len(self.noun_names)}".encode())
-        for actions in (self.split("train"), self.split("validation")):
-            digest.update(actions.verbs.tobytes() + actions.nouns.tobytes())
-        return digest.hexdigest()[:16]
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        stored["splits"] = {
-            name: Actions.from_json(columns) for name, columns in stored["splits"].items()
-        }
-        stored["videos"] = {name: VideoInfo(**info) for name, info in stored["videos"].items()}
-        return cls(**stored)
+def dataset_classes(annotations: Annotations, trained: Actions) -> Classes:
+    """A column for every class that has a labelled action, with its count in training."""
+    labelled = [
+        actions.labels["action"] for actions in annotations.splits.values() if actions.annotated
+    ]
+    return Classes.count(annotations.space, trained.annotated).including(np.concatenate(labelled))

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -13,10 +14,12 @@ from typing import TypeVar
 from tapjepa.core.errors import TapJepaError, first_few
 
 MAX_TABLE_BYTES = 200_000_000
+MAX_ID_BYTES = 128
+MAX_SECONDS = 360_000
 HEADER_WITHIN_ROWS = 20
 
 _TIMESTAMP = re.compile(r"(\d{1,2}):([0-5]?\d):([0-5]?\d)(?:[.,](\d+))?", re.ASCII)
-_NUMBER = re.compile(r"\d{1,9}([.,]\d+)?([eE][+-]?\d\d?)?", re.ASCII)
+_NUMBER = re.compile(r"(0*\d{1,9}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?", re.ASCII)
 _IDENTIFIER = re.compile(r"\w[\w .+@()-]*")
 _OFFICIAL_ID = re.compile(r"p\d\d(_\d+)*")
 
@@ -25,7 +28,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Table:
+    """The cells of a file. `lines` has each row's number, as a spreadsheet shows it."""
+
     path: Path
+    separator: str
     header: list[str]
     rows: list[list[str]]
     lines: list[int]
@@ -54,18 +60,13 @@ class Table:
         return values
 
     def fault(self, row: int, cause: str) -> TapJepaError:
+        """An error that names a row."""
         return TapJepaError(f"{self.path}, row {self.lines[row]}: {cause}.")
 
 
-def read_table(path: Path, required: Sequence[str]) -> Table:
-    """The header is the first row with the required columns, under any common separator."""
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise TapJepaError(f"{path} is over the limit of {MAX_TABLE_BYTES:,} bytes for a table.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise TapJepaError(f"{path}, row {line}: not UTF-8. Save it as CSV UTF-8.") from None
+def read_table(path: Path, required: Sequence[str], advice: str) -> Table:
+    """A file's table, whose header is the first row that has the required columns."""
+    text = _text(path)
     missing = list(required)
     for separator in ",;\t|":
         for line, cells in islice(_rows(path, text, separator, strict=False), HEADER_WITHIN_ROWS):
@@ -73,12 +74,24 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
             absent = [name for name in required if name not in header]
             if not absent:
                 rows = _rows(path, text, separator, strict=True)
-                return _table(path, header, [row for row in rows if row[0] > line])
+                return _table(path, separator, header, [row for row in rows if row[0] > line])
             missing = min(missing, absent, key=len)
-    raise TapJepaError(
-        f"{path} has no header row with the column {', '.join(missing)}. Use the official "
-        "columns: other projects' lists, such as those of frames at 30 fps, cannot stand in."
-    )
+    raise TapJepaError(f"{path} has no header row with the column {', '.join(missing)}. {advice}")
+
+
+def headerless_table(path: Path, columns: list[str]) -> Table:
+    """A comma-separated file that has no header, and these columns."""
+    return _table(path, ",", columns, list(_rows(path, _text(path), ",", strict=True)))
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise TapJepaError(f"{path} is over the limit of {MAX_TABLE_BYTES:,} bytes for a table.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TapJepaError(f"{path}, row {line}: not UTF-8. Save it as CSV UTF-8.") from None
 
 
 def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -94,10 +107,12 @@ def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple
         raise TapJepaError(f"{path}, row {line + 1}: a quote is left open ({error}).") from None
 
 
-def _table(path: Path, header: list[str], body: list[tuple[int, list[str]]]) -> Table:
+def _table(
+    path: Path, separator: str, header: list[str], body: list[tuple[int, list[str]]]
+) -> Table:
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise TapJepaError(f"{path} has two columns named {repeated[0]}. Remove one.")
-    table = Table(path, header, [cells for _, cells in body], [line for line, _ in body])
+    table = Table(path, separator, header, [cells for _, cells in body], [line for line, _ in body])
     for row, cells in enumerate(table.rows):
         if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
             raise table.fault(row, f"{len(cells)} cells under {len(header)} columns")
@@ -105,6 +120,7 @@ def _table(path: Path, header: list[str], body: list[tuple[int, list[str]]]) -> 
 
 
 def timestamp_ns(cell: str) -> int:
+    """The nanoseconds of hours:minutes:seconds."""
     if not (match := _TIMESTAMP.fullmatch(cell)):
         raise ValueError("is not hours:minutes:seconds, as in 00:01:05.12")
     hours, minutes, seconds, fraction = match.groups("")
@@ -112,23 +128,38 @@ def timestamp_ns(cell: str) -> int:
     return whole * 10**9 + int(fraction[:9].ljust(9, "0"))
 
 
+def time_ns(cell: str) -> int:
+    """The nanoseconds of seconds, or of hours:minutes:seconds."""
+    if _TIMESTAMP.fullmatch(cell):
+        return timestamp_ns(cell)
+    if not number_or_nan(cell) <= MAX_SECONDS:
+        raise ValueError(
+            f"is neither seconds, from 0 to {MAX_SECONDS:,}, nor hours:minutes:seconds"
+        )
+    return round(Decimal(cell.replace(",", ".")) * 10**9)
+
+
 def number_or_nan(cell: str) -> float:
+    """A number from 0, with a decimal point or comma."""
     return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.nan
 
 
 def integer(cell: str) -> int:
+    """A whole number from 0, which a spreadsheet may have written as 3.0."""
     if not (value := number_or_nan(cell)).is_integer():
         raise ValueError("is not a whole number from 0")
     return int(value)
 
 
 def positive_decimal(cell: str) -> float:
+    """A number above 0."""
     if not (value := number_or_nan(cell)) > 0:
         raise ValueError("is not a positive number")
     return value
 
 
 def identifier(cell: str) -> str:
-    if not _IDENTIFIER.fullmatch(cell) or len(cell.encode()) > 128:
+    """A name that is safe to compare with file names. EK-100's ids are put in upper case."""
+    if not _IDENTIFIER.fullmatch(cell) or len(cell.encode()) > MAX_ID_BYTES:
         raise ValueError("is not an id: up to 128 bytes of letters, digits, spaces and _.+@()-")
     return cell.upper() if _OFFICIAL_ID.fullmatch(cell) else cell

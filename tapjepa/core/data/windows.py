@@ -1,70 +1,157 @@
 """Which instants a clip shows. Times are whole nanoseconds, so comparisons are exact."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from tapjepa.core.data.annotations import Actions, Mask, Split
+from tapjepa.core.arrays import Mask
+from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions, Split
 
 SECOND_NS = 10**9
-FPS = 8
-EVALUATION_GAP_NS = SECOND_NS
-LONGEST_GAP_NS = 1_750_000_000
-EVALUATION = -1
-"""The draw number of the evaluation view. Augmented draws count from 0."""
+QUARTER_NS = SECOND_NS // 4
+LONGEST_TRAINING_GAP_NS = 7 * QUARTER_NS
+"""Where the evaluation gap is 1 s. Training gaps scale with that gap."""
+
+
+def to_ns(seconds: float) -> int:
+    """The nanoseconds of a time, read as the decimal that it prints as."""
+    return round(Decimal(str(seconds)) * SECOND_NS)
+
+
+def format_seconds(ns: int) -> str:
+    """A time as an exact decimal, with no needless digits."""
+    return f"{(Decimal(ns) / SECOND_NS).normalize():f}"
 
 
 class View(NamedTuple):
-    """One way of looking at one action: its evaluation view or an augmented draw."""
+    """A way of looking at actions. A store has one array for each split and view.
+
+    `evaluation` is the plain view, and a `draw` is an augmented one. `gap` is the plain view at
+    another gap. `scan` looks at a fixed grid of times, and not at actions.
+    """
+
+    kind: Literal["evaluation", "draw", "gap", "scan"]
+    number: int = 0
+    """Which draw, counted from 0; or the gap or the scan's stride, in nanoseconds."""
+
+    @property
+    def name(self) -> str:
+        """As in `evaluation`, `draw0`, `gap0.5` and `scan4`."""
+        if self.kind in ("gap", "scan"):
+            return f"{self.kind}{format_seconds(self.number)}"
+        return f"draw{self.number}" if self.kind == "draw" else self.kind
+
+    @classmethod
+    def named(cls, name: str) -> Self | None:
+        """The view that has this name, if there is one."""
+        if name == "evaluation":
+            return cls("evaluation")
+        if match := re.fullmatch(r"draw(\d+)", name):
+            return cls("draw", int(match[1]))
+        if match := re.fullmatch(r"(gap|scan)(\d+(\.\d+)?)", name):
+            return cls("gap" if match[1] == "gap" else "scan", to_ns(float(match[2])))
+        return None
+
+    @property
+    def draw(self) -> int:
+        """The number in a clip's record: that of its draw, or -1 if it is not augmented."""
+        return self.number if self.kind == "draw" else -1
+
+
+EVALUATION = View("evaluation")
+
+
+class ClipId(NamedTuple):
+    """One action in one view."""
 
     split: Split
+    view: View
     row: int
-    draw: int
-    narration_id: str
+    action_id: str
     video_id: str
     start_ns: int
 
     def __str__(self) -> str:
-        return f"{self.narration_id} ({draw_name(self.draw)})"
+        return f"{self.action_id} ({self.view.name})"
 
 
-def draw_name(draw: int) -> str:
-    return "evaluation" if draw == EVALUATION else f"draw{draw}"
+def clip_ids(split: Split, view: View, actions: Actions, rows: Iterable[int]) -> list[ClipId]:
+    """The clips of some rows of a table."""
+    ids, videos, starts = actions.ids, actions.video_ids, actions.start_ns
+    return [ClipId(split, view, row, ids[row], videos[row], starts.item(row)) for row in rows]
 
 
-def split_draws(split: Split, draws: int) -> range:
-    """Validation has both kinds of view, so that the hold-out can change without extraction."""
-    return range(0 if split == "train" else EVALUATION, 0 if split == "test" else draws)
-
-
-def make_views(actions: Actions, split: Split, draw: int, rows: Iterable[int]) -> list[View]:
-    ids, videos, starts = actions.narration_ids, actions.video_ids, actions.start_ns
-    return [View(split, row, draw, ids[row], videos[row], int(starts[row])) for row in rows]
-
-
-def clip_rng(seed: int, narration_id: str, draw: int) -> np.random.Generator:
+def clip_seed(seed: int, action_id: str, number: int) -> np.random.SeedSequence:
+    """Randomness that depends on what a clip is, and not on the process that handles it."""
     # The built-in hash() differs between processes, so seed with the id's bytes.
-    return np.random.default_rng([seed, draw, *narration_id.encode()])
+    return np.random.SeedSequence([seed, number, *action_id.encode()])
 
 
-def gap_ns(seed: int, narration_id: str, draw: int) -> int:
-    """The time from a clip's last instant to its action. It is always positive."""
-    if draw == EVALUATION:
-        return EVALUATION_GAP_NS
-    rng = clip_rng(seed, narration_id, draw)
-    quarter = SECOND_NS // 4
-    return int(rng.integers(quarter, LONGEST_GAP_NS) - rng.integers(0, quarter))
+@dataclass(frozen=True)
+class Window:
+    """The frames that are observed before an action (paper, section 2.1)."""
 
+    frames: int
+    fps: Fraction
+    gap_ns: int
+    seed: int
 
-def instants_ns(last_ns: int, frames: int) -> range:
-    step = SECOND_NS // FPS
-    return range(last_ns - (frames - 1) * step, last_ns + 1, step)
+    def gap_before(self, action_id: str, view: View) -> int:
+        """The time from a clip's last instant, its cut-off, to its action. It is positive."""
+        if view.kind == "gap":
+            return view.number
+        if view.kind != "draw":
+            return self.gap_ns
+        rng = np.random.default_rng(clip_seed(self.seed, action_id, view.number))
+        drawn = int(rng.integers(QUARTER_NS, LONGEST_TRAINING_GAP_NS) - rng.integers(0, QUARTER_NS))
+        return max(1, drawn * self.gap_ns // SECOND_NS)
 
+    def cutoff_ns(self, clip: ClipId) -> int:
+        """A clip's last instant."""
+        return clip.start_ns - self.gap_before(clip.action_id, clip.view)
 
-def has_legal_frame(actions: Actions, seed: int, draw: int) -> Mask:
-    """False for the actions whose view would end before their video begins."""
-    legal = actions.start_ns >= LONGEST_GAP_NS
-    for row in np.flatnonzero(~legal):
-        legal[row] = actions.start_ns[row] >= gap_ns(seed, actions.narration_ids[row], draw)
-    return legal
+    def instants_ns(self, cutoff_ns: int) -> list[int]:
+        """The instants of the clip that ends at a cut-off, earliest first."""
+        # Rounding the way back down keeps an instant on the frame that it falls exactly on.
+        step = SECOND_NS * self.fps.denominator
+        return [cutoff_ns - k * step // self.fps.numerator for k in reversed(range(self.frames))]
+
+    @property
+    def span_ns(self) -> int:
+        """The stride at which clips follow each other back to back."""
+        return round(self.frames * SECOND_NS / self.fps)
+
+    def has_frame(self, actions: Actions, view: View, first_frame_ns: Mapping[str, int]) -> Mask:
+        """False for the actions whose clip would end before its video shows anything."""
+        room = actions.start_ns
+        if first_frame_ns:
+            room = room - np.array([first_frame_ns.get(v, 0) for v in actions.video_ids], np.int64)
+        if view.kind != "draw":
+            return room >= self.gap_before("", view)
+        # Drawing a gap is slow, so it is done only for the few actions that could be too early.
+        legal = room > LONGEST_TRAINING_GAP_NS * self.gap_ns // SECOND_NS
+        for row in np.flatnonzero(~legal):
+            legal[row] = room[row] >= self.gap_before(actions.ids[row], view)
+        return legal
+
+    def scan_points(self, actions: Actions, stride_ns: int) -> Actions:
+        """Imaginary actions whose cut-offs are 1, 2, 3... strides into each video.
+
+        They go on to the video's last real cut-off, since no action may use a later one.
+        """
+        ids: list[str] = []
+        videos: list[str] = []
+        cutoffs: list[int] = []
+        for video, rows in actions.rows_by_video().items():
+            last_cutoff = int(actions.start_ns[rows].max()) - self.gap_ns
+            grid = range(stride_ns, last_cutoff + 1, stride_ns)
+            ids += [f"{number}@{video}" for number in range(1, len(grid) + 1)]
+            videos += [video] * len(grid)
+            cutoffs += grid
+        starts = np.array(cutoffs, np.int64) + self.gap_ns
+        return Actions(ids, videos, videos, starts, np.full(len(ids), UNKNOWN_STOP), {})

@@ -64,6 +64,21 @@ def has_bf16(device: torch.device) -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
+def suits(precision: str, device: torch.device) -> bool:
+    """Whether a device multiplies in a precision at full speed."""
+    if precision == "bf16":
+        return has_bf16(device)
+    return precision == "fp32" or device.type == "cuda"
+
+
+def require_precision(precision: str, device: torch.device, setting: str) -> None:
+    """A card without bf16 has no fused attention for it, and would run out of memory."""
+    if device.type == "cuda" and not suits(precision, device):
+        raise TapJepaError(
+            f"{setting} is {precision}, which {describe_device(device)} lacks. Leave it at auto."
+        )
+
+
 @contextmanager
 def fastest_attention() -> Iterator[None]:
     """Prefer cuDNN's kernel on a GPU. torch takes the next where one does not fit the shapes."""

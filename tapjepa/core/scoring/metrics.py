@@ -1,27 +1,40 @@
-"""Mean top-5 recall (MT5R), as the official evaluator computes it, and its intervals."""
+"""Top-k accuracy and mean top-5 recall (MT5R), with their intervals. All are in percent."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapjepa.core.data.annotations import Actions, Annotations, Ints, Mask
-from tapjepa.core.data.classes import Classes, Floats, field_labels
-from tapjepa.core.recipe import FIELDS, FieldName
+from tapjepa.core.arrays import Doubles, Ints, Logits, Mask
+from tapjepa.core.data.annotations import Actions, Annotations
+from tapjepa.core.data.labels import Classes, FieldName, Labels
 
 Subset = Literal["overall", "unseen", "tail"]
-SUBSETS: tuple[Subset, ...] = get_args(Subset)
 RESAMPLES = 1000
 
 Hits = Mapping[FieldName, Mask]
-"""For each field, whether each row's label is in its top 5."""
-Figure = tuple[float, float, float]
-"""A percentage and the ends of its 95% interval. All are NaN where no row counts."""
+"""For each field, whether each row's label is among its best classes."""
+
+
+class Figure(NamedTuple):
+    """A percentage and the ends of its 95% interval. What cannot be known is NaN."""
+
+    value: float
+    low: float = np.nan
+    high: float = np.nan
+
+    def __str__(self) -> str:
+        if np.isnan(self.value):
+            return "-"
+        interval = "" if np.isnan(self.low) else f" [{self.low:.1f}, {self.high:.1f}]"
+        return f"{self.value:.2f}{interval}"
+
+
 Figures = dict[Subset, dict[FieldName, Figure]]
 
 
-def top_columns(scores: NDArray[np.floating], count: int = 5) -> Ints:
+def top_columns(scores: Logits, count: int = 5) -> Ints:
     """The best columns of scores [clip, class], best first. Ties go to the lower column."""
     count = min(count, scores.shape[1])
     threshold = np.partition(scores, -count, axis=1)[:, -count, None]
@@ -34,33 +47,35 @@ def top_columns(scores: NDArray[np.floating], count: int = 5) -> Ints:
     return np.take_along_axis(columns, order, 1)
 
 
-def top_labels(scores: Floats, classes: Classes) -> dict[FieldName, Ints]:
+def top_labels(scores: Logits, classes: Classes) -> Labels:
+    """Each field's five best labels [clip, 5], best first."""
     return {f: classes.labels[f][top_columns(part)] for f, part in classes.by_field(scores).items()}
 
 
-def hits_of(top: Mapping[FieldName, Ints], actions: Actions) -> Hits:
-    truth = field_labels(actions.verbs, actions.nouns)
-    return {
-        field: np.asarray((top[field] == truth[field][:, None]).any(axis=1)) for field in FIELDS
-    }
+def hits_of(top: Labels, actions: Actions, among: int = 5) -> Hits:
+    """Whether each action's label is among its first few top labels."""
+    truth = actions.labels
+    return {f: np.asarray((top[f][:, :among] == truth[f][:, None]).any(axis=1)) for f in top}
 
 
-def class_recall(hits: NDArray[np.generic], labels: Ints) -> tuple[Ints, NDArray[np.float64]]:
-    """The classes present, and the top-5 recall of each."""
+def class_recall(hits: NDArray[Any], labels: Ints) -> tuple[Ints, Doubles]:
+    """The classes present, and the fraction of each one's rows that are hits."""
     present, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
     return present, np.bincount(index, hits.astype(float)) / counts
 
 
-def mt5r(hits: NDArray[np.generic], labels: Ints) -> float:
+def class_mean(hits: NDArray[Any], labels: Ints) -> float:
+    """Recall, averaged over the classes present. With top-5 hits, this is MT5R."""
     return 100 * float(class_recall(hits, labels)[1].mean()) if len(labels) else np.nan
 
 
-def with_interval(hits: NDArray[np.generic], labels: Ints, videos: NDArray[np.str_]) -> Figure:
-    """MT5R with a bootstrap over videos. A difference of two sets of hits gives a paired one."""
-    if not len(labels):
-        return np.nan, np.nan, np.nan
+def class_mean_figure(hits: NDArray[Any], labels: Ints, videos: Sequence[str]) -> Figure:
+    """`class_mean` with a bootstrap over videos. A difference of hits gives a paired interval."""
+    estimate = class_mean(hits, labels)
     video, label = (np.unique(column, return_inverse=True)[1] for column in (videos, labels))
-    count = video.max() + 1
+    count = len(set(videos))
+    if count < 2:
+        return Figure(estimate)
     totals = np.zeros((2, count, label.max() + 1))
     np.add.at(totals[0], (video, label), hits)
     np.add.at(totals[1], (video, label), 1)
@@ -68,34 +83,34 @@ def with_interval(hits: NDArray[np.generic], labels: Ints, videos: NDArray[np.st
     found, rows = resamples @ totals
     means = 100 * (found / np.maximum(rows, 1)).sum(axis=1) / (rows > 0).sum(axis=1)
     # A resample loses rare classes, which shifts its mean, so only the spread is kept.
-    estimate = mt5r(hits, labels)
     low, high = np.percentile(means, [2.5, 97.5]) - means.mean() + estimate
-    return estimate, max(float(low), 0.0 if hits.dtype == bool else -100.0), min(float(high), 100.0)
+    least = 0.0 if hits.dtype == bool else -100.0
+    return Figure(estimate, max(float(low), least), min(float(high), 100.0))
 
 
-def nine_figures(
+def accuracy_figure(hits: NDArray[Any], videos: Sequence[str]) -> Figure:
+    """The mean of hits over rows, which is the class mean if all rows are of one class."""
+    return class_mean_figure(hits, np.zeros(len(hits), np.int64), videos)
+
+
+def subset_figures(
     hits: Hits, actions: Actions, annotations: Annotations, minus: Hits | None = None
 ) -> Figures:
-    """Every row counts, also one whose action never occurs in training."""
-    labels, videos = field_labels(actions.verbs, actions.nouns), np.array(actions.video_ids)
-    tail_verb = np.isin(actions.verbs, annotations.tail_verbs)
-    tail_noun = np.isin(actions.nouns, annotations.tail_nouns)
-    tail = {"verb": tail_verb, "noun": tail_noun, "action": tail_verb | tail_noun}
+    """MT5R overall, on the unseen participants and on the tail; or its change from `minus`.
+
+    Every row counts, also one whose action never occurs in training.
+    """
+    tail = {
+        field: np.isin(labels, annotations.tail_classes.get(field, []))
+        for field, labels in actions.annotated.items()
+    }
+    tail["action"] = np.logical_or.reduce(list(tail.values()))
     unseen = np.isin(actions.participant_ids, annotations.unseen_participants)
-    figures: Figures = {subset: {} for subset in SUBSETS}
-    for field in FIELDS:
+    videos = np.array(actions.video_ids)
+    figures: Figures = {"overall": {}, "unseen": {}, "tail": {}}
+    for field, labels in actions.labels.items():
         values = hits[field].astype(int) - minus[field] if minus else hits[field]
-        for subset, rows in zip(SUBSETS, (np.ones_like(unseen), unseen, tail[field]), strict=True):
-            figures[subset][field] = with_interval(values[rows], labels[field][rows], videos[rows])
+        for subset, rows in zip(figures, (np.ones_like(unseen), unseen, tail[field]), strict=True):
+            figure = class_mean_figure(values[rows], labels[rows], videos[rows].tolist())
+            figures[subset][field] = figure
     return figures
-
-
-def format_figure(figure: Figure) -> str:
-    return "-" if np.isnan(figure[0]) else "{:.2f} [{:.1f}, {:.1f}]".format(*figure)
-
-
-def format_table(title: str, rows: Mapping[Any, Mapping[FieldName, Figure]]) -> str:
-    lines = [[title, *FIELDS]]
-    lines += [[name, *(format_figure(row[f]) for f in FIELDS)] for name, row in rows.items()]
-    width = max(len(line[0]) for line in lines)
-    return "\n".join(f"{name:<{width}}" + "".join(f"{c:>22}" for c in row) for name, *row in lines)

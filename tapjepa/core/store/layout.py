@@ -1,19 +1,20 @@
 """The tokens that a clip keeps, and the bytes of its record."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tapjepa.core.data.windows import SECOND_NS, View
+from tapjepa.core.arrays import Bytes
+from tapjepa.core.data.windows import SECOND_NS, ClipId
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import Pooling, Recipe
 
-Bytes = NDArray[np.uint8]
 PATCH_PIXELS = 16
 SLICE_FRAMES = 2
+CACHE_LINE_BYTES = 64
 
 
 class Group(NamedTuple):
@@ -50,6 +51,8 @@ def _doubling_spans(slices: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape of a store's clips. `grid` is the side of an unpooled slice, in tokens."""
+
     frames: int
     grid: int
     width: int
@@ -59,28 +62,34 @@ class Layout:
 
     @classmethod
     def of(cls, recipe: Recipe, width: int) -> Self:
+        """The layout that a recipe gives to tokens of this width."""
         clip, cache = recipe.clip, recipe.cache
         grid = clip.resolution // PATCH_PIXELS
         return cls(clip.frames, grid, width, cache.bits, cache.max_tokens, cache.pooling)
 
     @cached_property
     def groups(self) -> list[Group]:
+        """How the slices are pooled."""
         return pooling_plan(self.frames // SLICE_FRAMES, self.grid, self.max_tokens, self.pooling)
 
     @property
     def tokens(self) -> int:
+        """The tokens of a stored clip."""
         return sum(group.side**2 for group in self.groups)
 
     @property
     def encoder_tokens(self) -> int:
+        """How many of them are the encoder's. The predictor's follow."""
         return self.tokens - self.groups[-1].side ** 2
 
     @property
     def unpooled_tokens(self) -> int:
+        """The tokens that the backbone gives."""
         return (self.frames // SLICE_FRAMES + 1) * self.grid**2
 
     @property
     def pooled(self) -> bool:
+        """Whether any tokens are averaged."""
         return self.tokens < self.unpooled_tokens
 
     @cached_property
@@ -114,19 +123,32 @@ class Layout:
 
     def provenance_bytes(
         self,
-        view: View,
+        clip: ClipId,
         gap_seconds: float,
         frame_times: list[float],
         stand_in_frames: int,
-        redone_in_bf16: bool,
+        overflowed: bool,
     ) -> Bytes:
-        identity = (view.narration_id.encode(), view.draw, view.start_ns / SECOND_NS)
-        fields = (*identity, gap_seconds, frame_times, stand_in_frames, redone_in_bf16)
+        """The end of a clip's record."""
+        identity = (clip.action_id.encode(), clip.view.draw, clip.start_ns / SECOND_NS)
+        fields = (*identity, gap_seconds, frame_times, stand_in_frames, overflowed)
         return np.array([fields], self.provenance).view(np.uint8)
+
+    def is_record_of(self, record: np.void, clip: ClipId) -> bool:
+        """Whether a record names this clip, and so was not put in another's place."""
+        name = clip.action_id.encode()[: self.provenance["narration_id"].itemsize]
+        is_other_gap = clip.view.kind == "gap" and (
+            record["gap_seconds"] != clip.view.number / SECOND_NS
+        )
+        return (record["narration_id"], record["draw"]) == (
+            name,
+            clip.view.draw,
+        ) and not is_other_gap
 
     def buffer(self, clips: int) -> Bytes:
         """Room for records [clips, bytes], each starting on a cache line."""
-        return np.zeros((clips, -(-self.dtype.itemsize // 64) * 64), np.uint8)
+        cache_lines = math.ceil(self.dtype.itemsize / CACHE_LINE_BYTES)
+        return np.zeros((clips, cache_lines * CACHE_LINE_BYTES), np.uint8)
 
     def record(self, row: Bytes) -> np.void:
         """The named fields of one row of a buffer."""

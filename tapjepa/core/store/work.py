@@ -1,115 +1,135 @@
-"""A work folder: the recipe and labels that it remembers, its tokens and its runs."""
+"""A work folder: the recipe and the annotations that it remembers, and where its parts are."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import ClassVar, Self
 
-import numpy as np
+from tapjepa.core.data.annotations import Annotations
+from tapjepa.core.errors import StoreError, TapJepaError
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store import format1
+from tapjepa.core.store.documents import Document
+from tapjepa.core.store.request import Request
 
-from tapjepa.core.data.annotations import Actions, Annotations, Split
-from tapjepa.core.data.windows import SECOND_NS
-from tapjepa.core.errors import StoreError, TapJepaError, first_few
-from tapjepa.core.recipe import Recipe, differences, load_recipe
-from tapjepa.core.system.files import read_json, write_json
-
-FORMAT = 1
+STORE_NAME = "tokens.zarr"
 
 
-def require_format(stored: Mapping[str, Any], path: Path) -> None:
-    if stored.get("format") != FORMAT:
-        raise StoreError(
-            f"{path} has format {stored.get('format')}, and this release reads format {FORMAT}. "
-            "Upgrade tapjepa."
-        )
+class WorkDocument(Document, frozen=True):
+    """work.json: what the last extraction was asked for."""
+
+    if_lost: ClassVar[str] = "Delete it and annotations.json, then run `tapjepa extract` as before."
+    indented: ClassVar[bool] = True
+
+    recipe: Recipe
+    data_roots: list[Path]
+    skipped_videos: list[str]
+
+
+class AnnotationsDocument(Document, frozen=True):
+    """annotations.json: the actions, their labels and the class names."""
+
+    if_lost: ClassVar[str] = "Delete it and work.json, then run `tapjepa extract` as before."
+
+    annotations: Annotations
+
+
+class LinkDocument(Document, frozen=True):
+    """link.json: the work folder whose tokens this one trains on."""
+
+    if_lost: ClassVar[str] = "Delete it, and give --store to `tapjepa train-probes` again."
+
+    store: Path
 
 
 @dataclass(frozen=True)
 class Work:
+    """A work folder as it is on disk. Its runs are in `root`, and its tokens in `home`.
+
+    The two differ where a folder borrows the tokens of another, to which it never writes.
+    """
+
     root: Path
-    recipe: Recipe
-    annotations: Annotations
+    home: Path
+    request: Request
     data_roots: list[Path]
-    skipped_videos: frozenset[str]
+
+    @property
+    def recipe(self) -> Recipe:
+        """The settings of the store, and the defaults of new runs."""
+        return self.request.recipe
+
+    @property
+    def annotations(self) -> Annotations:
+        """Those of the last extraction."""
+        return self.request.annotations
+
+    @property
+    def store_path(self) -> Path:
+        """The folder of the tokens."""
+        return self.home / STORE_NAME
+
+    @property
+    def borrows_tokens(self) -> bool:
+        """Whether the tokens belong to another folder."""
+        return self.home != self.root
 
     @staticmethod
     def exists(root: Path) -> bool:
-        return (root / "work.json").exists()
+        """Whether a folder is a work folder, whole or not."""
+        own, link = root / "work.json", root / "link.json"
+        return WorkDocument.was_written(own) or LinkDocument.was_written(link)
 
     @classmethod
     def open(cls, root: Path) -> Self:
-        if not cls.exists(root):
-            raise StoreError(f"{root} is not a work folder. Run `make extract` first.")
-        stored = read_json(root / "work.json")
-        require_format(stored, root)
-        return cls(
-            root,
-            Recipe.model_validate(stored["recipe"]),
-            Annotations.from_json(read_json(root / "annotations.json")),
-            [Path(folder) for folder in stored["data_roots"]],
-            frozenset(stored["skipped_videos"]),
-        )
+        """Read a work folder of any released format, without writing to it."""
+        home = root
+        if LinkDocument.was_written(root / "link.json"):
+            home = LinkDocument.read(root / "link.json").store
+        if not WorkDocument.was_written(home / "work.json"):
+            advice = "Run `tapjepa extract` first."
+            if home != root:
+                advice = "If it has moved, give its place to `tapjepa train-probes --store`."
+            raise StoreError(f"{home} is not a work folder. {advice}")
+        stored = WorkDocument.read(home / "work.json", format1.work)
+        upgrade = partial(format1.annotations, store=home / STORE_NAME)
+        annotations = AnnotationsDocument.read(home / "annotations.json", upgrade).annotations
+        request = Request(stored.recipe, annotations, frozenset(stored.skipped_videos))
+        return cls(root, home, request, stored.data_roots)
+
+    @classmethod
+    def borrow(cls, root: Path, other: Path) -> Self:
+        """Make `root` a work folder that reads the tokens of another."""
+        lender = cls.open(other)
+        if lender.home.resolve() == root.resolve():
+            return lender
+        if WorkDocument.was_written(root / "work.json"):
+            raise StoreError(f"{root} has tokens of its own. With --store, give a new --work.")
+        LinkDocument(store=lender.home.resolve()).write(root / "link.json")
+        return replace(lender, root=root)
 
     def save(self) -> None:
-        write_json(self.root / "annotations.json", self.annotations, indent=False)
-        stored = {
-            "format": FORMAT,
-            "recipe": self.recipe.model_dump(mode="json"),
-            "data_roots": [str(folder.absolute()) for folder in self.data_roots],
-            "skipped_videos": sorted(self.skipped_videos),
-        }
-        write_json(self.root / "work.json", stored)
+        """Write the folder's two documents. work.json comes last, and marks it as whole."""
+        AnnotationsDocument(annotations=self.annotations).write(self.root / "annotations.json")
+        WorkDocument(
+            recipe=self.recipe,
+            data_roots=[folder.absolute() for folder in self.data_roots],
+            skipped_videos=sorted(self.request.skipped_videos),
+        ).write(self.root / "work.json")
 
     def run_folder(self, name: str) -> Path:
+        """Where the run of this name is, or would be."""
         if not re.fullmatch(r"\w[\w.+=-]{0,99}", name):
             raise TapJepaError(f"A run's name is letters, digits and _.+=-, not {name!r}.")
         return self.root / "runs" / name
 
-    def lock_file(self, name: str) -> Path:
-        return self.root / "locks" / f"{name}.lock"
-
-    def require_same_clips(self, new: "Work") -> None:
-        """Refuse settings or action times under which a stored clip would mean something else."""
-        changes = differences(clip_settings(self.recipe), clip_settings(new.recipe))
-        for split, actions in self.annotations.splits.items():
-            changes += _changed_actions(split, actions, new.annotations.split(split))
-        refuse_changes(self.root, changes)
+    def run_names(self) -> list[str]:
+        """The names of the runs, finished or not."""
+        folders = sorted(self.root.glob("runs/[!.]*/"))
+        return [f.name for f in folders if any(f.glob("*run.json*")) or any(f.glob("replica*"))]
 
 
-def clip_settings(recipe: Recipe) -> dict[str, Any]:
-    """The part of a store's fingerprint that is known before the weights are opened."""
-    settings = recipe.flat("clip", "cache")
-    del settings["cache.draws"]
-    if not recipe.cache.max_tokens:
-        del settings["cache.pooling"]
-    backbone = recipe.flat("backbone")
-    keys = ("backbone.mask_token", "backbone.rescale_positions")
-    return settings | {key: backbone[key] for key in keys}
-
-
-def refuse_changes(root: Path, changes: list[str]) -> None:
-    if changes:
-        raise StoreError(
-            f"{root} holds tokens made otherwise: {first_few(changes, '; ')}. "
-            "Go back to what it was made with, or use a new work folder."
-        )
-
-
-def _changed_actions(split: Split, old: Actions, new: Actions) -> list[str]:
-    if old.narration_ids != new.narration_ids:
-        changed = sorted(set(old.narration_ids) ^ set(new.narration_ids))
-        return [f"the {split} split has gained or lost {first_few(changed)}"]
-    moved = (old.start_ns != new.start_ns) | (np.array(old.video_ids) != np.array(new.video_ids))
-    return [
-        f"the start of {old.narration_ids[row]} was {old.start_ns[row] / SECOND_NS} s in "
-        f"{old.video_ids[row]} and is now {new.start_ns[row] / SECOND_NS} s in {new.video_ids[row]}"
-        for row in np.flatnonzero(moved)
-    ]
-
-
-def choose_recipe(name: str | None, root: Path | None, sets: Iterable[str]) -> Recipe:
-    """The named recipe, or else the work folder's own, or else `full`; then `--set`."""
-    if name is None and root is not None and Work.exists(root):
-        return Work.open(root).recipe.with_sets(sets)
-    return load_recipe(name or "full").with_sets(sets)
+def lock_file(root: Path, name: str) -> Path:
+    """The file of one of a work folder's locks."""
+    return root / "locks" / f"{name}.lock"

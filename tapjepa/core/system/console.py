@@ -1,12 +1,14 @@
 """Messages and progress bars. Both go to standard error, so that results can be piped."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 
 def say(message: str) -> None:
+    """Print a message without breaking a progress bar."""
     tqdm.write(message, file=sys.stderr)
 
 
@@ -34,4 +36,19 @@ def progress(
 
 
 def format_bytes(count: float) -> str:
+    """As in 5.40TB."""
     return f"{tqdm.format_sizeof(count)}B"
+
+
+def format_table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """Columns that line up: the first few on the left, and the rest, of numbers, on the right."""
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        aligned = (
+            cell.ljust(width) if place < text_columns else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        lines.append("   ".join(aligned).rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,179 @@
+"""One or more trained runs, fused into one model."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial, reduce
+
+import numpy as np
+
+from tapjepa.core.arrays import Floats, Ints
+from tapjepa.core.data.annotations import Actions, Annotations
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.metrics import top_labels
+from tapjepa.core.store.runs import HOLDOUT, Part, Run
+from tapjepa.fuse.blocks import in_threads
+from tapjepa.fuse.ensemble import Ensemble
+from tapjepa.fuse.fitting import Fit, Remembered, fit_fusion
+from tapjepa.fuse.history import History
+from tapjepa.fuse.members import Selection, members_of, require_same_dataset, scan_of
+from tapjepa.fuse.memory import BLOCK_ROWS
+from tapjepa.fuse.ranking import Ranker, Ranking
+from tapjepa.fuse.results import Results
+
+
+class Fusion:
+    """The runs' scores under one set of fusion settings. What those leave open is fitted.
+
+    `selections` say which of each run's replicas and epochs are fused; by default, all that the
+    settings ask for, which needs finished runs.
+    """
+
+    def __init__(
+        self, runs: Sequence[Run], settings: FusionSettings, selections: Sequence[Selection] = ()
+    ) -> None:
+        require_same_dataset(runs)
+        self.runs, self.settings = runs, settings
+        self.selections = selections or [Selection.of(run, settings) for run in runs]
+        self.recogniser = next((s for s in self.selections if s.can_recognise), None)
+        if settings.history == "off":
+            self.recogniser = None
+        elif not self.recogniser and (settings.history_weights or settings.history == "on"):
+            raise TapJepaError(
+                "These fusion settings use history, and no run was trained with "
+                "history.enabled=true. Add --set fusion.history=off."
+            )
+        self._ensembles: dict[Part, Ensemble] = {}
+
+    @property
+    def annotations(self) -> Annotations:
+        """Those of the first run, with which the others agree."""
+        return self.runs[0].work.annotations
+
+    @cached_property
+    def _scored_rows(self) -> Ints:
+        rows: Ints = reduce(np.intersect1d, (run.holdout_rows for run in self.runs))
+        return rows
+
+    def actions(self, part: Part) -> Actions:
+        """The rows of a part's rankings: the test split, or the actions that no run trained on."""
+        actions = self.annotations.split(self.runs[0].split_of(part))
+        return actions if part.rows == "test" else actions.take(self._scored_rows)
+
+    @cached_property
+    def held_rows(self) -> Ints:
+        """Which of the untrained actions are held out, because their whole video is."""
+        trained_videos = set().union(*(run.videos_also_trained_on for run in self.runs))
+        return np.flatnonzero(~self.actions(HOLDOUT).in_videos(trained_videos))
+
+    @cached_property
+    def held_out(self) -> Actions:
+        """The actions on which fusion is fitted and judged."""
+        return self.actions(HOLDOUT).take(self.held_rows)
+
+    def ensemble(self, part: Part = HOLDOUT) -> Ensemble:
+        """The members' logits for a part's actions."""
+        if part not in self._ensembles:
+            members = []
+            for selection in self.selections:
+                rows = np.arange(len(self.actions(part)))
+                if part.rows == "holdout":
+                    rows = selection.run.holdout_rows.searchsorted(self._scored_rows)
+                members.append(members_of(selection, part, rows))
+            self._ensembles[part] = Ensemble(members)
+        return self._ensembles[part]
+
+    @cached_property
+    def paper_scores(self) -> Floats:
+        """Equations 1 and 2 with the given weights, for the untrained actions."""
+        ensemble = self.ensemble()
+        return ensemble.fuse(np.arange(len(self._scored_rows)), ensemble.mixtures(self.settings))
+
+    @cached_property
+    def history(self) -> History | None:
+        """What follows what in the recogniser's training labels, if history may be used."""
+        if not self.recogniser:
+            return None
+        run = self.recogniser.run
+        trained = [
+            run.work.annotations.split(s).take(rows) for s, rows in run.training_rows.items()
+        ]
+        return History.learn(self.ensemble().classes, trained, run.recipe.window.gap_ns)
+
+    def recollections(self, part: Part, actions: Actions) -> Iterator[tuple[Ints, Floats]]:
+        """What each of some actions of a part remembers, a block of rows at a time."""
+        assert self.recogniser
+        gap_ns = self.recogniser.run.recipe.window.gap_before("", part.view)
+        return scan_of(self.recogniser, part, self.ensemble().classes).recollections(
+            actions, gap_ns
+        )
+
+    @cached_property
+    def fit(self) -> Fit:
+        """The numbers chosen on the held-out actions."""
+        ensemble, rows, remembered = self.ensemble().of_rows(self.held_rows), self.held_rows, None
+        if self.history:
+            remembered = Remembered(
+                self.history, partial(self.recollections, HOLDOUT, self.held_out)
+            )
+        fused = (
+            self.paper_scores if len(rows) == len(self.paper_scores) else self.paper_scores[rows]
+        )
+        return fit_fusion(ensemble, self.held_out, self.settings, fused, remembered)
+
+    def scores(self, part: Part) -> Floats:
+        """The final scores [action, class], as the challenge file has them."""
+        actions, is_balanced = self.actions(part), self.settings.balance == "auto"
+        scores = np.empty((len(actions), sum(self.ensemble().classes.sizes)), np.float32)
+
+        def keep(rows: Ints, ranking: Ranking) -> None:
+            scores[rows] = ranking.balanced if is_balanced else ranking.plain
+
+        self._rank(part, keep, with_history=True)
+        return scores
+
+    def results(self, part: Part, with_history: bool = True) -> Results:
+        """The five best labels of each of a part's actions."""
+        classes, count = self.ensemble().classes, len(self.actions(part))
+        sizes = dict(zip(classes.fields, classes.sizes, strict=True))
+        plain, final = (
+            {field: np.zeros((count, min(5, size)), np.int64) for field, size in sizes.items()}
+            for _ in range(2)
+        )
+
+        def keep(rows: Ints, ranking: Ranking) -> None:
+            last = ranking.balanced if self.settings.balance == "auto" else ranking.plain
+            for top, scores in ((plain, ranking.plain), (final, last)):
+                for field, labels in top_labels(scores, classes).items():
+                    top[field][rows] = labels
+
+        self._rank(part, keep, with_history)
+        return Results(self.actions(part), plain, final)
+
+    def _rank(self, part: Part, keep: Callable[[Ints, Ranking], None], with_history: bool) -> None:
+        """Hand every action's ranking to `keep`. A held-out one gets settings that never saw it."""
+        actions, ensemble, fit = self.actions(part), self.ensemble(part), self.fit
+        out_of_fold = fit.out_of_fold if part.rows == "holdout" else {}
+        by_video = {v: out_of_fold.get(v, fit.settings) for v in set(actions.video_ids)}
+        uses_history = with_history and any(s.history_weights for s in by_video.values())
+        ranker = Ranker(ensemble.objective, self.history if uses_history else None)
+
+        def rank_block(block: tuple[Ints, Floats | None]) -> None:
+            rows, recalled = block
+            settings = by_video[actions.video_ids[rows[0]]]
+            if part == HOLDOUT and _weights_of(settings) == _weights_of(self.settings):
+                fused = self.paper_scores[rows]
+            else:
+                fused = ensemble.fuse(rows, ensemble.mixtures(settings))
+            keep(rows, ranker.rank(fused, settings, recalled))
+
+        blocks: Iterable[tuple[Ints, Floats | None]] = (
+            (some, None)
+            for rows in actions.rows_by_video().values()
+            for some in np.array_split(rows, math.ceil(len(rows) / BLOCK_ROWS))
+        )
+        in_threads(rank_block, self.recollections(part, actions) if uses_history else blocks)
+
+
+def _weights_of(settings: FusionSettings) -> object:
+    return settings.replica_weights, settings.epoch_weights

@@ -1,0 +1,138 @@
+"""Fitting history's weights by the likelihood of held-out labels, and seeing whether they win."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tapjepa.core.arrays import Doubles, Floats, Ints, Mask
+from tapjepa.core.data.labels import FieldName
+from tapjepa.core.scoring.objectives import softmax
+from tapjepa.fuse.history import History, HistoryWeights, feature_sources
+from tapjepa.fuse.trials import CrossValidation, Trial
+
+RIVALS = 64
+NEWTON_STEPS = 20
+RIDGE = 10.0
+
+
+class Contests(NamedTuple):
+    """For each row, its true class and then some rivals, which stand for all the other classes."""
+
+    evidence: Floats
+    """[row, class, 1 + feature]: the clip's own log probability, and history's features."""
+    offsets: Floats
+    """[row, class]: the log of how many classes each rival stands for."""
+    is_usable: Mask
+
+    def log_likelihoods(self, weights: Floats, rows: Ints) -> Doubles:
+        """Of each row's true class. Fewer weights than features leave the others out."""
+        scores = self.evidence[rows, :, : len(weights)] @ weights + self.offsets[rows]
+        return np.asarray(np.log(softmax(scores)[:, 0].clip(min=1e-30)) * self.is_usable[rows])
+
+    def fit(self, rows: Mask, count: int) -> Floats:
+        """The likeliest weights for the first `count` kinds of evidence, by Newton's method.
+
+        They are drawn towards the clip's own evidence alone.
+        """
+        rows = rows & self.is_usable
+        evidence, offsets = self.evidence[rows, :, :count], self.offsets[rows]
+        flat, start = evidence.reshape(-1, count), np.eye(count, dtype=np.float32)[0]
+
+        def cost_and_chances(weights: Floats) -> tuple[float, Floats]:
+            chances = softmax((flat @ weights).reshape(offsets.shape) + offsets)
+            penalty = RIDGE / 2 * np.square(weights - start).sum()
+            return float(penalty - np.log(chances[:, 0].clip(min=1e-30)).sum(dtype="f8")), chances
+
+        weights, (cost, chances) = start, cost_and_chances(start)
+        for _ in range(NEWTON_STEPS):
+            weighted = evidence * chances[..., None]
+            expected = weighted.sum(axis=1)
+            slope = (expected - evidence[:, 0]).sum(axis=0) + RIDGE * (weights - start)
+            curvature = weighted.reshape(-1, count).T @ flat - expected.T @ expected
+            step = np.linalg.solve(curvature + RIDGE * np.eye(count), slope).astype(np.float32)
+            if step @ slope < 0.05:
+                break
+            while (tried := cost_and_chances(weights - step))[0] > cost and step @ slope > 0.01:
+                step /= 2
+            weights, (cost, chances) = weights - step, tried
+        return np.asarray(weights)
+
+
+def hold_contests(
+    history: History, recollections: Iterable[tuple[Ints, Floats]], log_p: Floats, trial: Trial
+) -> dict[FieldName, Contests]:
+    """Each field's contests. Which rivals a row gets depends on no other row's label."""
+    classes, contests = history.classes, dict[FieldName, Contests]()
+    rng = np.random.default_rng(0)
+    for rows, recalled in recollections:
+        features, has_clip = history.features(recalled), ~np.isnan(log_p[rows, 0])
+        for field, span in classes.spans.items():
+            own, true = np.nan_to_num(log_p[rows, span]), trial.columns[field][rows]
+            picked, offsets = _rivals(own, true, rng)
+            places = np.arange(len(rows))[:, None]
+            evidence = [own[None, places, picked]] + [
+                features[source][:, places, columns[picked]]
+                for source, columns in feature_sources(field, classes).items()
+            ]
+            joined = np.concatenate(evidence).transpose(1, 2, 0)
+            if field not in contests:
+                shape = (len(log_p), *joined.shape[1:])
+                empty = np.zeros(shape, "f4"), np.zeros(shape[:2], "f4"), np.zeros(shape[0], bool)
+                contests[field] = Contests(*empty)
+            contests[field].evidence[rows] = joined - joined[:, :1]
+            contests[field].offsets[rows] = offsets
+            is_trained = (true >= 0) & (classes.counts[field][true] > 0)
+            contests[field].is_usable[rows] = has_clip & is_trained
+    return contests
+
+
+def _rivals(log_p: Floats, true: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    """Priority sampling: likely classes are always taken, and each other one stands for several."""
+    count = min(RIVALS, log_p.shape[1] - 1)
+    importance = np.exp(log_p.clip(min=-60) / 2)
+    priority = importance / (1 - rng.random(log_p.shape, np.float32))
+    np.put_along_axis(priority, true[:, None], 0, axis=1)
+    order = np.argpartition(-priority, count, axis=1)
+    rivals, threshold = order[:, :count], np.take_along_axis(priority, order[:, count, None], 1)
+    stands_for = np.maximum(1, threshold / np.take_along_axis(importance, rivals, 1))
+    offsets = np.hstack([np.zeros((len(true), 1), np.float32), np.log(stands_for)])
+    return np.hstack([true[:, None], rivals]), offsets
+
+
+class _Fitted(NamedTuple):
+    with_history: HistoryWeights
+    without: HistoryWeights
+    """The clip's own evidence is rescaled here too, so that history gets no credit for that."""
+
+
+class HistoryChooser:
+    """History's weights, where they make held-out labels surely likelier."""
+
+    def __init__(self, contests: dict[FieldName, Contests], trial: Trial) -> None:
+        self._trial = trial
+
+        def fit(rows: Mask) -> _Fitted:
+            return _Fitted(
+                {field: some.fit(rows, some.evidence.shape[2]) for field, some in contests.items()},
+                {field: some.fit(rows, 1) for field, some in contests.items()},
+            )
+
+        def measure(choices: list[_Fitted], rows: Ints) -> Doubles:
+            gains = np.zeros((len(choices), len(rows)))
+            for gain, (with_history, without) in zip(gains, choices, strict=True):
+                for field, some in contests.items():
+                    gain += some.log_likelihoods(with_history[field], rows)
+                    gain -= some.log_likelihoods(without[field], rows)
+            return gains
+
+        self._validation = CrossValidation(trial, fit, measure)
+
+    def fitted(self, without: int) -> HistoryWeights:
+        """The weights fitted on all the folds but one."""
+        return self._validation.fitted(without).with_history
+
+    def wins(self, without: int) -> bool:
+        """Whether history wins cross-validation among all the folds but one."""
+        rows, gains = self._trial.folds != without, self._validation.gains(without)
+        return bool(rows.any() and self._trial.sure_gains(gains[None], rows)[0] > 0)

@@ -1,0 +1,179 @@
+"""Making a run of another model's scores, so that it can be compared and fused like ours."""
+
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tapjepa.core.arrays import Doubles, Floats
+from tapjepa.core.data.annotations import dataset_classes
+from tapjepa.core.data.holdout import holdout_split
+from tapjepa.core.data.labels import Classes, pair_codes, split_codes
+from tapjepa.core.data.windows import EVALUATION
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.objectives import LEAST_PROBABILITY
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run
+from tapjepa.core.store.tokens import TokenStore, has_store
+from tapjepa.core.store.work import Work, lock_file
+from tapjepa.core.system.locks import locked
+from tapjepa.fuse.challenge_reader import (
+    MAX_JSON_BYTES,
+    NO_PAIR,
+    FileScores,
+    read_results,
+    require_ids,
+    scores_in,
+)
+
+Kind = Literal["logits", "probabilities"]
+LEAST_LOGIT = -1e4
+"""Relative to a row's best."""
+
+
+def add_run(work: Work, name: str, validation: Path, test: Path | None, kind: Kind) -> Run:
+    """The model is taken to have been trained on train alone."""
+    folder, annotations = work.run_folder(name), work.annotations
+    settings = {"probe.replicas": 1, "train.epochs": 1, "train.loss": "cross_entropy"}
+    settings |= {"train.learning_rate": 1, "train.weight_decay": 0, "history.enabled": False}
+    if holdout_split(annotations) == "validation":
+        settings["train.holdout"] = 1
+    recipe = work.recipe.model_copy(update={"fusion": FusionSettings()}).updated(settings)
+    run = describe_run(work, None, folder, recipe, [])
+    files = {HOLDOUT: validation} | ({TEST: test} if test else {})
+    read = {part: _read(path, run, part, kind) for part, path in files.items()}
+
+    classes = run.classes
+    for _, scores in read.values() if classes.pairs else ():
+        # Pairs that train lacks get a column only if they could be among an action's five best.
+        best = scores.top_labels()["action"].ravel()
+        verbs, nouns = split_codes(best)
+        is_real = (best != NO_PAIR) & (verbs < classes.sizes[0]) & (nouns < classes.sizes[1])
+        classes = classes.including(best[is_real])
+    changes = {"classes": classes, "imported": True, "left_out_videos": []}
+    run = replace(run, stored=run.stored.model_copy(update=changes))
+    with locked(lock_file(work.root, "runs")):
+        if Run.exists(folder) and not _is_unfinished_import(work, folder):
+            raise TapJepaError(f"{folder} exists. Give another name, or delete it first.")
+        run.save()
+        replica = run.replica(0)
+        for part, (rows, scores) in read.items():
+            logits = np.full((len(run.table(part)), sum(classes.sizes)), np.nan, np.float32)
+            logits[rows] = _logits(scores, classes)
+            replica.write_scores(1, str(part), logits, run.origin_of(part))
+        replica.commit()
+        replica.end(1, diverged=False)
+    return run
+
+
+def _is_unfinished_import(work: Work, folder: Path) -> bool:
+    old = Run.open(work, folder)
+    return old.stored.imported and old.replica(0).status() == "unfinished"
+
+
+def _read(path: Path, run: Run, part: Part, kind: Kind) -> tuple[list[int], FileScores]:
+    """The rows that a file covers, and their scores as logits.
+
+    It may leave out the actions that have no clip, since `TokenDataset` does.
+    """
+    actions, work = run.table(part), run.work
+    if not len(actions):
+        raise TapJepaError(f"{work.root} has no {run.split_of(part)} actions for {path}.")
+    late = TokenStore(work).first_frame_ns if has_store(work.store_path) else {}
+    needed = actions.take(np.flatnonzero(work.request.usable(actions, EVALUATION, late))).ids
+    if path.suffix.lower() == ".npz":
+        ids, scores = _read_arrays(path, run)
+        require_ids(path, ids, needed, actions.ids)
+    else:
+        ids = list(results := read_results(path))
+        require_ids(path, ids, needed, actions.ids)
+        scores = scores_in(path, results, ids, work.annotations.space)
+    if kind == "probabilities":
+        annotated = {field: _log(path, some) for field, some in scores.annotated.items()}
+        scores = scores._replace(annotated=annotated)
+        if scores.pair_scores is not None:
+            scores = scores._replace(pair_scores=_log(path, scores.pair_scores))
+    places = {name: row for row, name in enumerate(actions.ids)}
+    return [places[name] for name in ids], scores
+
+
+def _log(path: Path, probabilities: Doubles) -> Doubles:
+    given = probabilities[probabilities != -np.inf]
+    if given.size and not 0 <= given.min() <= given.max() <= 1.001:
+        raise TapJepaError(
+            f"{path} has scores from {given.min():g} to {given.max():g}, so they are not "
+            "probabilities. Try --scores logits."
+        )
+    logs = np.log(probabilities.clip(min=LEAST_PROBABILITY))
+    return np.where(probabilities == -np.inf, -np.inf, logs)
+
+
+def _read_arrays(path: Path, run: Run) -> tuple[list[str], FileScores]:
+    """A file of `numpy.savez`, with `ids` and an array [action, class] for each field."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_JSON_BYTES:
+                raise TapJepaError(f"{path} holds more than {MAX_JSON_BYTES:,} bytes.")
+        with np.load(path, allow_pickle=False) as file:
+            arrays = dict(file)
+    except (ValueError, zipfile.BadZipFile, EOFError) as error:
+        raise TapJepaError(
+            f"{path} is not a file of plain arrays from numpy.savez: {error}"
+        ) from None
+    annotations = run.work.annotations
+    if lacking := [key for key in ("ids", *annotations.space.names) if key not in arrays]:
+        raise TapJepaError(f"{path} lacks the array {', '.join(lacking)}.")
+    ids = arrays["ids"].astype(str).ravel().tolist()
+    if len(set(ids)) < len(ids):
+        raise TapJepaError(f"{path} has an id twice.")
+
+    def matrix(key: str, classes: int) -> Doubles:
+        array = arrays[key]
+        if array.shape != (len(ids), classes) or array.dtype.kind not in "fiu":
+            raise TapJepaError(
+                f"{path}: {key} must be numbers {[len(ids), classes]}, not {list(array.shape)}."
+            )
+        if not (array < np.inf).all():
+            raise TapJepaError(f"{path}: {key} has scores that are NaN or +Infinity.")
+        return np.asarray(array, np.float64)
+
+    annotated = {
+        field: matrix(field, len(names)) for field, names in annotations.space.names.items()
+    }
+    if not (annotations.space.has_pairs and "action" in arrays):
+        return ids, FileScores(annotated)
+    codes = dataset_classes(annotations, annotations.split("train")).labels["action"]
+    if (pairs := arrays.get("pairs")) is not None:
+        if pairs.shape[1:] != (2,) or pairs.dtype.kind not in "iu":
+            raise TapJepaError(f"{path}: pairs must be whole numbers [action class, 2].")
+        codes = pair_codes(*pairs.astype(np.int64).T)
+    scores = matrix("action", len(codes))
+    return ids, FileScores(annotated, np.broadcast_to(codes, scores.shape), scores)
+
+
+def _logits(scores: FileScores, classes: Classes) -> Floats:
+    """[action, class]. A pair with no score of its own takes its verb's plus its noun's."""
+    fields: Sequence[Doubles] = [_from_best(some) for some in scores.annotated.values()]
+    if not classes.pairs:
+        return np.hstack(fields).astype(np.float32)
+    verbs, nouns = split_codes(classes.labels["action"])
+    pairs = fields[0][:, verbs] + fields[1][:, nouns]
+    if scores.pairs is not None and scores.pair_scores is not None:
+        for row in np.flatnonzero(scores.pairs[:, 0] != NO_PAIR):
+            columns = classes.columns("action", scores.pairs[row])
+            own = _from_best(scores.pair_scores[row][columns >= 0])
+            if len(own):
+                # The pairs that a file leaves out rank below all that it lists.
+                pairs[row] += own.min() - pairs[row].max() - 0.1
+                pairs[row, columns[columns >= 0]] = own
+    return np.hstack([*fields, pairs], dtype=np.float32)
+
+
+def _from_best(logits: Doubles) -> Doubles:
+    finite = logits.clip(min=-1e300)
+    return np.asarray(
+        (finite - finite.max(axis=-1, keepdims=True, initial=-1e300)).clip(min=LEAST_LOGIT)
+    )

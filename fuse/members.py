@@ -1,0 +1,129 @@
+"""Opening the stored scores of runs, for fusion."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from tapjepa.core.arrays import Ints, Logits
+from tapjepa.core.data.labels import Classes
+from tapjepa.core.errors import StoreError, TapJepaError
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.objectives import objective_for
+from tapjepa.core.store import lineage
+from tapjepa.core.store.lineage import Facts, judge
+from tapjepa.core.store.replicas import scores_name
+from tapjepa.core.store.runs import HOLDOUT, Part, Run
+from tapjepa.fuse.blocks import in_blocks, in_threads
+from tapjepa.fuse.ensemble import Members
+from tapjepa.fuse.memory import Scan, recognised
+
+
+class Scores(Protocol):
+    """The logits of one replica and epoch."""
+
+    def read(self, rows: Ints) -> Logits:
+        """Some rows."""
+
+
+class Selection(NamedTuple):
+    """The replicas and epochs of a run that are fused."""
+
+    run: Run
+    replicas: Sequence[int]
+    epochs: Sequence[int]
+    scores: Callable[[int, int, Part], Scores]
+    """Takes a replica, an epoch and a part."""
+    is_final: bool = True
+    """False for a look at a run that is still training."""
+
+    @classmethod
+    def of(cls, run: Run, settings: FusionSettings) -> Self:
+        """What the settings ask for, of a finished run. Another model's scores are one epoch."""
+        epochs = [1] if run.stored.imported else settings.epochs(run.recipe.train.epochs)
+        return cls(run, run.converged_replicas(), epochs, run.scores)
+
+    @classmethod
+    def so_far(cls, run: Run) -> Self:
+        """The latest epoch that has scores, and the replicas that have reached it."""
+        going = set(run.replica_numbers) - set(run.replicas_that_are("diverged"))
+        for epoch in range(run.recipe.train.epochs, 0, -1):
+            name = scores_name(epoch, str(HOLDOUT))
+            if reached := sorted(n for n in going if name in run.replicas[n].ledger.checksums):
+                return cls(run, reached, [epoch], run.scores, is_final=False)
+        raise StoreError(f"No replica of run {run.name} has finished an epoch without diverging.")
+
+    @property
+    def can_recognise(self) -> bool:
+        """Whether it has scored a scan, which happens once training is over."""
+        return self.is_final and self.run.recipe.history.enabled
+
+
+def members_of(selection: Selection, part: Part, rows: Ints) -> Members:
+    """Stored scores, of which these rows are wanted. Each file is checked first."""
+    run, replicas, epochs, scores, _ = selection
+    files: dict[tuple[int, int], Scores] = {}
+
+    def check(member: tuple[int, int]) -> None:
+        files[member] = scores(*member, part)
+
+    first, *others = product(replicas, epochs)
+    check(first)
+    in_threads(check, others)
+
+    def logits(replica: int, epoch: int, some: Ints) -> Logits:
+        return files[replica, epoch].read(rows[some])
+
+    objective = objective_for(run.recipe.train.loss, run.classes)
+    return Members(objective, run.recipe.probe.replicas, replicas, epochs, logits)
+
+
+def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
+    """What the last epoch's probes recognised in the videos of a part."""
+    run = selection.run
+    assert run.recipe.scan
+    scanned = Part(part.rows, run.recipe.scan)
+    files = [selection.scores(n, run.recipe.train.epochs, scanned) for n in selection.replicas]
+    points = run.table(scanned)
+    found = np.empty((len(points), sum(classes.annotated.sizes)), np.float32)
+
+    def convert(block: slice) -> None:
+        logits = np.stack([file.read(np.arange(len(points))[block]) for file in files])
+        found[block] = recognised(logits, run.classes, classes)
+
+    in_blocks(convert, len(points), len(files) * found.shape[1])
+    return Scan(classes, points, points.start_ns - run.recipe.window.gap_ns, found)
+
+
+def require_same_dataset(runs: Sequence[Run]) -> None:
+    """Runs of different work folders must mean the same by each action and by each class."""
+    first = runs[0]
+    if len({run.folder.resolve() for run in runs}) < len(runs):
+        raise TapJepaError("A run is named twice. To weigh it more, set fusion.replica_weights.")
+    for run in runs[1:]:
+        if (
+            run.work.home != first.work.home
+            or run.stored.holdout_split != first.stored.holdout_split
+        ):
+            judge(_meaning(first, run), _meaning(run, first)).require_current(
+                f"{first.folder} and {run.folder} are not of one dataset",
+                "Only runs with the same actions and the same class numbers go together.",
+            )
+
+
+def _meaning(run: Run, other: Run) -> Facts:
+    """What a run's rows and columns stand for, as far as they overlap those of another."""
+    ours, theirs = run.work.annotations, other.work.annotations
+    held_from = run.stored.holdout_split
+    facts: Facts = {"the hold-out's split": held_from, "the fields": ", ".join(ours.space.fields)}
+    for split in (held_from, "test"):
+        facts |= lineage.action_facts(split, ours.split(split))
+    for field, names in ours.space.names.items():
+        shared = names[: len(theirs.space.names.get(field, []))]
+        facts[f"the names of the {field} classes"] = lineage.digest(*shared)
+    for split in ("train", "validation"):
+        actions = ours.split(split)
+        in_both = np.flatnonzero(np.isin(actions.ids, theirs.split(split).ids))
+        facts |= lineage.label_facts(split, actions.take(in_both))
+    return facts

@@ -1,0 +1,45 @@
+"""The last steps of fusion: from fused scores, through history and balance, to a ranking."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tapjepa.core.arrays import Floats
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.objectives import Objective
+from tapjepa.fuse.balance import Balancer, starting_balances
+from tapjepa.fuse.history import History
+
+
+class Ranking(NamedTuple):
+    """Scores [clip, class]. An action that has no clip gets the prior in all of them."""
+
+    plain: Floats
+    """Likeliest first, as suits accuracy: the fused scores, or probabilities with history."""
+    balanced: Floats
+    """As suits class means."""
+    probabilities: Floats
+    """They may not quite sum to one."""
+
+
+class Ranker:
+    """Ranks fused scores under settings that leave nothing to fit."""
+
+    def __init__(self, objective: Objective, history: History | None = None) -> None:
+        self._objective, self._history = objective, history
+        self._balancer = Balancer(objective.classes)
+
+    def rank(
+        self, fused: Floats, settings: FusionSettings, recalled: Floats | None = None
+    ) -> Ranking:
+        """History is used if the settings have weights for it and something is recalled."""
+        classes = self._objective.classes
+        plain, log_p = fused, self._objective.log_probability(fused)
+        if self._history and settings.history_weights and recalled is not None:
+            weights = {f: np.array(w, np.float32) for f, w in settings.history_weights.items()}
+            log_p = self._history.rerank(log_p, recalled, weights)
+            plain = np.exp(log_p)
+        balanced = self._balancer.scores(log_p, starting_balances(settings, classes))
+        lacks_clip = np.isnan(fused[:, :1])
+        kinds = (plain, balanced, np.exp(log_p))
+        return Ranking(*(np.where(lacks_clip, classes.priors, scores) for scores in kinds))

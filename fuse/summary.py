@@ -1,0 +1,107 @@
+"""What each step of fusion gains on the held-out actions."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tapjepa.core.arrays import Floats
+from tapjepa.core.data.labels import Classes, FieldName, Labels
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.core.scoring.metrics import Figure, Hits, class_mean_figure, hits_of, top_labels
+from tapjepa.core.store.runs import HOLDOUT
+from tapjepa.core.system.console import format_table
+from tapjepa.fuse.ensemble import Ensemble
+from tapjepa.fuse.fusion import Fusion
+from tapjepa.fuse.results import Results
+
+BASELINE = "frequency baseline"
+PAPER = "stages 1 and 2"
+BALANCED = "balanced"
+WITH_HISTORY = "with history"
+HISTORY_GAIN = "history's gain"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The held-out results of a fusion. Whatever was fitted is scored out of fold."""
+
+    fusion: Fusion
+
+    @cached_property
+    def results(self) -> Results:
+        """Those of the whole fusion."""
+        return self.fusion.results(HOLDOUT).take(self.fusion.held_rows)
+
+    @cached_property
+    def results_without_history(self) -> Results:
+        """Those before the step of history."""
+        if not self.fusion.history:
+            return self.results
+        return self.fusion.results(HOLDOUT, with_history=False).take(self.fusion.held_rows)
+
+    @cached_property
+    def hits(self) -> dict[str, Hits]:
+        """The top-5 hits of each step, from the frequency baseline to the final ranking."""
+        fusion, ensemble = self.fusion, self.fusion.ensemble()
+        last_epoch = [replace(run, epochs=run.epochs[-1:]) for run in ensemble.runs]
+        single = [replace(last_epoch[0], converged=last_epoch[0].converged[:1])]
+        stage_1 = FusionSettings(replica_weights=fusion.settings.replica_weights)
+        steps = {
+            BASELINE: Results.by_frequency(fusion.held_out, ensemble.classes).plain,
+            "one replica": self._fused_labels(Ensemble(single), FusionSettings()),
+            "stage 1": self._fused_labels(Ensemble(last_epoch), stage_1),
+            PAPER: _best_labels(fusion.paper_scores[fusion.held_rows], ensemble.classes),
+        }
+        if fusion.settings.balance == "auto":
+            steps[BALANCED] = self.results_without_history.final
+        if fusion.history:
+            steps[WITH_HISTORY] = self.results.final
+        return {step: hits_of(top, fusion.held_out) for step, top in steps.items()}
+
+    def _fused_labels(self, ensemble: Ensemble, settings: FusionSettings) -> Labels:
+        fused = ensemble.fuse(self.fusion.held_rows, ensemble.mixtures(settings))
+        return _best_labels(fused, ensemble.classes)
+
+    @cached_property
+    def figures(self) -> dict[str, dict[FieldName, Figure]]:
+        """Each step's MT5R; and history's gain, which is a paired difference."""
+        actions = self.fusion.held_out
+        rows: dict[str, dict[FieldName, np.ndarray]] = {s: dict(h) for s, h in self.hits.items()}
+        if WITH_HISTORY in rows:
+            *_, before, after = rows.values()
+            rows[HISTORY_GAIN] = {f: after[f].astype(int) - before[f] for f in after}
+        return {
+            step: {
+                f: class_mean_figure(hits[f], labels, actions.video_ids)
+                for f, labels in actions.labels.items()
+            }
+            for step, hits in rows.items()
+        }
+
+    def history_note(self) -> str | None:
+        """What was decided about history, if there was anything to decide."""
+        fusion = self.fusion
+        if not fusion.history:
+            return None
+        if fusion.settings.history_weights or fusion.settings.history == "on":
+            is_used = bool(fusion.fit.settings.history_weights)
+            return "History is used, as asked." if is_used else "History has nothing to fit on."
+        if fusion.fit.settings.history_weights:
+            return "History is used: it wins on the held-out videos, out of fold."
+        return "History is left off: it shows no sure gain on the held-out videos, out of fold."
+
+    def __str__(self) -> str:
+        actions = self.fusion.held_out
+        if not len(actions):
+            return "No video was held out, so there is no table and nothing was fitted."
+        videos = len(set(actions.video_ids))
+        intervals = "with 95% intervals over videos" if videos > 1 else "too few for an interval"
+        table: list[list[object]] = [["", *actions.labels]]
+        table += [[step, *row.values()] for step, row in self.figures.items()]
+        title = f"Held-out MT5R on {len(actions):,} actions of {videos} videos, {intervals}"
+        return "\n".join(filter(None, [title, format_table(table), self.history_note()]))
+
+
+def _best_labels(fused: Floats, classes: Classes) -> Labels:
+    return top_labels(np.where(np.isnan(fused[:, :1]), classes.priors, fused), classes)

@@ -1,0 +1,103 @@
+"""What a probe costs in parameters and arithmetic, worked out without torch."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tapjepa.core.data.labels import Classes
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import ProbeSettings, Recipe
+from tapjepa.core.store.layout import Layout
+
+MLP_RATIO = 4
+
+
+def probe_width(settings: ProbeSettings, token_width: int) -> int:
+    """The width at which the attentive probe works."""
+    width = settings.width or token_width
+    if width % settings.heads:
+        raise TapJepaError(f"probe.heads is {settings.heads}; it must divide the width, {width}.")
+    return width
+
+
+@dataclass(frozen=True)
+class ProbeShape:
+    """What goes into a run's probes, and what comes out."""
+
+    recipe: Recipe
+    stored: Layout
+    classes: Classes
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The class count of each field. With history, the fields to recognise follow."""
+        recognised = self.classes.annotated.sizes if self.recipe.history.enabled else ()
+        return self.classes.sizes + recognised
+
+    @cached_property
+    def pooled(self) -> Layout:
+        """The layout of the tokens after any pooling that is done while reading."""
+        settings = self.recipe.probe
+        if not 0 < settings.max_tokens < self.stored.tokens:
+            return self.stored
+        if self.stored.pooled:
+            raise TapJepaError(
+                "probe.max_tokens needs a store with every token; this one is pooled."
+            )
+        return replace(self.stored, max_tokens=settings.max_tokens, pooling=settings.pooling)
+
+    @cached_property
+    def seen(self) -> range:
+        """Which of those tokens the probe sees."""
+        first_predicted, count = self.pooled.encoder_tokens, self.pooled.tokens
+        choices = {
+            "both": range(count),
+            "encoder": range(first_predicted),
+            "predictor": range(first_predicted, count),
+        }
+        return choices[self.recipe.probe.tokens]
+
+    @property
+    def kept_tokens(self) -> int:
+        """How many of those a training clip keeps, under token dropout."""
+        return max(1, round(len(self.seen) * (1 - self.recipe.train.token_dropout)))
+
+    @property
+    def width(self) -> int:
+        """The width of the probe; for one's own, that of the tokens."""
+        if self.recipe.probe.module:
+            return self.stored.width
+        return probe_width(self.recipe.probe, self.stored.width)
+
+    @property
+    def parameters(self) -> int:
+        """The number of the attentive probe's parameters."""
+        width, token_width = self.width, self.stored.width
+        narrowing = (token_width + 1) * width if width != token_width else 0
+        mlp_and_norms = 2 * MLP_RATIO * width**2 + (MLP_RATIO + 1) * width + 4 * width
+        block = 4 * (width + 1) * width + mlp_and_norms
+        query_block = (3 * (width + 1) + len(self.sizes)) * width + mlp_and_norms
+        classifiers = (width + 1) * sum(self.sizes)
+        return narrowing + (self.recipe.probe.blocks - 1) * block + query_block + classifiers
+
+    @property
+    def training_flops(self) -> float:
+        """The attentive probe's products to train on one clip: a forward pass, and two backward.
+
+        The tokens need no gradient, which spares the first layer one of those.
+        """
+        tokens, token_width, settings = self.kept_tokens, self.stored.width, self.recipe.probe
+        spared = 0
+        if self.width != token_width:
+            spared = 2 * tokens * token_width * self.width
+        elif settings.blocks == 1:
+            spared = 4 * tokens * token_width * settings.heads * len(self.sizes)
+        return 3 * self.forward_flops(tokens) - spared
+
+    def forward_flops(self, tokens: int) -> float:
+        """The attentive probe's products on one clip of this many tokens."""
+        width, token_width, settings = self.width, self.stored.width, self.recipe.probe
+        narrowing = 2 * tokens * token_width * width if width != token_width else 0
+        block = tokens * width * ((8 + 4 * MLP_RATIO) * width + 4 * tokens)
+        one_query = 4 * tokens * width * settings.heads + (2 + 4 * MLP_RATIO) * width**2
+        queries = len(self.sizes) * one_query + 2 * width * sum(self.sizes)
+        return narrowing + (settings.blocks - 1) * block + queries

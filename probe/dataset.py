@@ -1,0 +1,107 @@
+"""The stored tokens as a torch Dataset, for a training loop of one's own."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from tapjepa.core.data.annotations import Split, dataset_classes
+from tapjepa.core.data.holdout import holdout_rows, holdout_split, videos_also_in_train
+from tapjepa.core.data.labels import FieldName
+from tapjepa.core.data.windows import EVALUATION, clip_ids
+from tapjepa.core.errors import StoreError, first_few
+from tapjepa.core.nn.codec import decode
+from tapjepa.core.store.tokens import TokenStore
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.console import say
+from tapjepa.probe.schedule import epoch_views
+
+NO_LABEL = -1
+
+
+class TokenDataset(Dataset[dict[str, Any]]):
+    """The actions of a split that have a clip.
+
+    An item has `id`, `tokens` (float32 [N, D]) and an int for each field. That int is a place in
+    `class_names[field]`, which is the same for every split, or -1 for a hidden label. Without a
+    validation.csv, "validation" is the videos that are held out of train.csv, and "train" the rest.
+    """
+
+    def __init__(self, work: str | Path, split: Split) -> None:
+        self._store = store = TokenStore(Work.open(Path(work)))
+        annotations, request = store.work.annotations, store.work.request
+        self._split, rows = _rows_of(store.work, split)
+        self._actions = actions = annotations.split(self._split)
+        self._is_training = split == "train"
+
+        views = [EVALUATION]
+        if self._is_training:
+            views = request.recipe.draws + views * request.recipe.cache.plain
+        usable = {view: request.usable(actions, view, store.first_frame_ns) for view in views}
+        # Items must be the same in every epoch. One that lacks an epoch's view takes another.
+        self._rows = rows[np.logical_or.reduce(list(usable.values()))[rows]]
+        self._usable = usable
+        for view, mask in usable.items():
+            wanted = clip_ids(self._split, view, actions, rows[mask[rows]].tolist())
+            store.require_complete(store.lacking(wanted))
+        # In shared memory, so that a DataLoader's persistent workers see it change.
+        self._view_number = torch.zeros((), dtype=torch.int64).share_memory_()
+        self.set_epoch(0)
+
+        trained = annotations.split("train").take(_rows_of(store.work, "train")[1])
+        self.classes = dataset_classes(annotations, trained)
+        self.space, self.fields = annotations.space, annotations.space.fields
+        self.ids = [actions.ids[row] for row in self._rows]
+        self.labels = {field: np.full(len(self), NO_LABEL) for field in self.fields} | {
+            field: self.classes.columns(field, labels[self._rows])
+            for field, labels in actions.labels.items()
+        }
+        self.token_width, self.encoder_tokens = store.layout.width, store.layout.encoder_tokens
+        self.sizes = self.classes.sizes
+
+    @property
+    def class_names(self) -> dict[FieldName, list[str]]:
+        """The name of each class of each field."""
+        labels = self.classes.labels.items()
+        return {field: [self.space.name(field, n) for n in some.tolist()] for field, some in labels}
+
+    @property
+    def class_counts(self) -> dict[FieldName, np.ndarray]:
+        """How often each class occurs in train."""
+        return self.classes.counts
+
+    def set_epoch(self, epoch: int) -> None:
+        """Take our trainer's view for this epoch, counted from 0. Only train changes."""
+        if self._is_training:
+            view = epoch_views(self._store.work.recipe, epoch + 1)[-1]
+            self._view_number.fill_(list(self._usable).index(view))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row, views, layout = int(self._rows[index]), list(self._usable), self._store.layout
+        view = next(v for v in (views[int(self._view_number)], *views) if self._usable[v][row])
+        (clip,) = clip_ids(self._split, view, self._actions, [row])
+        buffer = layout.buffer(1)
+        self._store.read_into(clip, buffer[0])
+        item = {"id": clip.action_id, "tokens": decode(torch.from_numpy(buffer), layout)[0]}
+        return item | {str(field): int(labels[index]) for field, labels in self.labels.items()}
+
+
+def _rows_of(work: Work, split: Split) -> tuple[Split, np.ndarray]:
+    """The stored split that a name means, and its rows."""
+    annotations = work.annotations
+    if split in ("train", "validation") and holdout_split(annotations) == "train":
+        held = holdout_rows(annotations, work.recipe.train.holdout)
+        others = np.setdiff1d(np.arange(len(annotations.split("train"))), held)
+        return "train", others if split == "train" else held
+    if split not in annotations.splits:
+        raise StoreError(
+            f"{work.root} has no split {split!r}, only {', '.join(annotations.splits)}."
+        )
+    if split == "validation" and (shared := videos_also_in_train(annotations, split)):
+        say(f"These videos of validation have other actions in train: {first_few(sorted(shared))}.")
+    return split, np.arange(len(annotations.splits[split]))

@@ -1,0 +1,108 @@
+"""The commands that put a model to use."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from tapjepa.commands import flags
+from tapjepa.commands.cli_runs import open_fusion
+from tapjepa.commands.flags import WORK, only_one
+from tapjepa.core.errors import TapJepaError
+
+app = Typer()
+
+
+@app.command()
+def predict(
+    video: Annotated[str, Argument(help="A video, a folder or tar of frames, or - for a pipe.")],
+    at: flags.At = None,
+    every: Annotated[float | None, Option(metavar="SECONDS", help="Predict this often.")] = None,
+    start: Annotated[float, Option(metavar="SECONDS", help="With --every: from here.")] = 0.0,
+    stop: Annotated[float, Option(metavar="SECONDS", help="With --every: to here.")] = math.inf,
+    live: Annotated[bool, Option("--live", help="Skip predictions to keep up.")] = False,
+    fps: Annotated[float | None, Option(help="The rate of a folder or tar of frames.")] = None,
+    work: Annotated[Path | None, Option(metavar="DIR", help="A trained work folder.")] = None,
+    runs: flags.Runs = None,
+    model: Annotated[list[Path] | None, Option(metavar="DIR", help="An exported model.")] = None,
+    balanced: Annotated[
+        bool, Option("--balanced", help="Rank as the challenge file does.")
+    ] = False,
+    top: Annotated[int, Option(min=1, help="How many classes of each field.")] = 5,
+    picture: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the first few.")] = None,
+    timeline: Annotated[Path | None, Option(metavar="FILE.png", help="Draw them all.")] = None,
+    checkpoint: Annotated[str | None, Option(help="Where the backbone is, if it moved.")] = None,
+    as_json: flags.Json = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    device: flags.Device = "auto",
+) -> None:
+    """Anticipate the action that starts at given times in any video or stream."""
+    if as_json and as_csv:
+        raise TapJepaError("Give either --json or --csv.")
+    if not at and every is None:
+        raise TapJepaError("Give the times with --at or --every.")
+    if model and runs:
+        raise TapJepaError("--run goes with --work. An exported model has its runs in it.")
+    if video != "-" and not Path(video).exists():
+        raise TapJepaError(f"{video} does not exist.")
+    from tapjepa.commands import printing
+    from tapjepa.core.system.console import say
+    from tapjepa.inference.model import is_stream, load_model
+    from tapjepa.inference.prediction import Drawings, times_of
+
+    drawings, times = Drawings(picture, timeline), times_of(every, start, stop)
+    folder, names = only_one(model, "--model"), runs or ["default"]
+    loaded = load_model(folder, work=work, run=names, checkpoint=checkpoint, device=device)
+    say(f"Predicting on {loaded.description}.")
+    source = sys.stdin.buffer if video == "-" else video
+    how = {"fps": fps, "live": live, "balanced": balanced, "top": top}
+    write = printing.as_csv if as_csv else printing.as_text
+    if as_json:
+        write = (
+            printing.as_json_lines if video == "-" or live or is_stream(video) else printing.as_json
+        )
+    for text in write(drawings.answers(loaded, source, at or (), times, **how)):
+        print(text, end="", flush=True)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(metavar="DIR", help="The model's folder.")],
+    work: flags.WorkFolder = WORK,
+    runs: flags.Runs = None,
+    sets: flags.Sets = None,
+    saved: flags.FusionFile = None,
+    average: Annotated[
+        bool, Option("--average", help="Average each replica's weights over the fused epochs.")
+    ] = False,
+    replicas: Annotated[str | None, Option(metavar="0-3", help="Keep only these.")] = None,
+    device: flags.Device = "auto",
+) -> None:
+    """Write runs as one folder that `predict --model` reads."""
+    from tapjepa.core.store.runs import parse_replicas
+    from tapjepa.inference.export import export
+
+    fusion = open_fusion(work, runs, saved, sets)
+    most = max(run.recipe.probe.replicas for run in fusion.runs)
+    if cost := export(
+        fusion, out, average, parse_replicas(replicas, most) if replicas else None, device
+    ):
+        print(cost)
+    print(f"Model: {out}")
+
+
+@app.command()
+def check_backbone(
+    video: Path,
+    at: flags.At = None,
+    recipe: flags.RecipeName = None,
+    sets: flags.Sets = None,
+    device: flags.Device = "auto",
+) -> None:
+    """Measure the predictor's error against the real future, for each of its settings."""
+    from tapjepa.extract.settings import choose_recipe
+    from tapjepa.inference.backbone_check import check_backbone
+
+    print(check_backbone(video, at or (), choose_recipe(recipe, None, sets or ()), device))

@@ -1,0 +1,170 @@
+"""The commands that train runs, fuse them and judge them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from tapjepa.commands import flags
+from tapjepa.commands.flags import WORK, a_number, only_one
+from tapjepa.core.errors import TapJepaError
+from tapjepa.core.system.processes import CACHE_GB
+
+if TYPE_CHECKING:
+    from tapjepa.fuse.fusion import Fusion
+
+app = Typer()
+
+
+@app.command()
+def train_probes(
+    work: flags.WorkFolder = WORK,
+    run: flags.OneRun = None,
+    sets: flags.Sets = None,
+    store: Annotated[
+        Path | None, Option(metavar="DIR", help="Borrow the tokens of this work folder.")
+    ] = None,
+    replicas: Annotated[str | None, Option(metavar="0-3", help="Train only these.")] = None,
+    device: flags.Device = "auto",
+    compiled: flags.Compile = None,
+    cache_gb: Annotated[
+        float, Option(min=0, callback=a_number, help="Keep a store up to this size in memory.")
+    ] = CACHE_GB,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to TensorBoard.")] = False,
+) -> None:
+    """Train the probes on the stored tokens. Resumes."""
+    from tapjepa.core.store.work import Work
+
+    name = only_one(run, "--run") or "default"
+    opened = Work.borrow(work, store) if store else Work.open(work)
+    from tapjepa.probe.train import Options, train_probes
+
+    train_probes(
+        opened, name, sets or (), Options(device, replicas, compiled, cache_gb, tensorboard)
+    )
+
+
+@app.command()
+def add_run(
+    name: str,
+    validation: Annotated[list[Path], Option(metavar="FILE", help="A challenge file or an .npz.")],
+    scores: Annotated[Literal["logits", "probabilities"], Option(help="What the files hold.")],
+    test: Annotated[list[Path] | None, Option(metavar="FILE", help="The same for test.")] = None,
+    work: flags.WorkFolder = WORK,
+) -> None:
+    """Make a run of another model's scores, to compare and fuse it like any other."""
+    from tapjepa.core.store.work import Work
+    from tapjepa.fuse.imported import add_run
+
+    only_one(validation, "--validation")
+    run = add_run(Work.open(work), name, validation[0], only_one(test, "--test"), scores)
+    print(f"Run: {run.folder}")
+
+
+@app.command()
+def submission(
+    work: flags.WorkFolder = WORK,
+    runs: flags.Runs = None,
+    sets: flags.Sets = None,
+    saved: flags.FusionFile = None,
+    split: Annotated[
+        Literal["test", "validation"] | None, Option(help="By default test, if there is one.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.zip", help="By default in the run.")] = None,
+) -> None:
+    """Fuse the scores and write the challenge file."""
+    from tapjepa.fuse.submission import default_rows, write_submission
+    from tapjepa.fuse.summary import Summary
+
+    fusion = open_fusion(work, runs, saved, sets)
+    rows = split or default_rows(fusion)
+    names = ["submission" if rows == "test" else rows, *(run.name for run in fusion.runs[1:])]
+    out = out or fusion.runs[0].folder / f"{'+'.join(names)}.zip"
+    write_submission(fusion, rows, out, keep=only_one(saved, "--fusion"))
+    print(f"{Summary(fusion)}\nSubmission: {out}")
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str] | None, Argument(help="Names or folders. By default, every finished run.")
+    ] = None,
+    work: flags.WorkFolder = WORK,
+    by: Annotated[
+        Literal["run", "gap", "class", "replica"], Option(help="What each row is.")
+    ] = "run",
+    split: Annotated[
+        Literal["holdout", "validation", "test"], Option(help="Which actions are scored.")
+    ] = "holdout",
+    baseline: Annotated[bool, Option("--baseline", help="Add the frequency baseline.")] = False,
+    sets: flags.Sets = None,
+    as_json: flags.Json = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    as_latex: Annotated[bool, Option("--latex", help="Print a LaTeX table.")] = False,
+) -> None:
+    """Print a table of runs: the settings that differ, top-1, top-5 and MT5R."""
+    from tapjepa.commands import compare_tables as tables
+    from tapjepa.commands.compare import compare
+
+    if as_json + as_csv + as_latex > 1:
+        raise TapJepaError("Give one of --json, --csv and --latex.")
+    comparison = compare(work, runs or [], sets or (), by, split, baseline)
+    writers = {tables.as_json: as_json, tables.as_csv: as_csv, tables.as_latex: as_latex}
+    print(next((write for write, wanted in writers.items() if wanted), tables.as_text)(comparison))
+
+
+@app.command()
+def evaluate(
+    file: Annotated[Path, Argument(help="Any tool's validation JSON or zip.")],
+    annotations: flags.AnnotationsFolder,
+    against: Annotated[list[Path] | None, Option(metavar="FILE", help="Compare with this.")] = None,
+    split: Annotated[
+        Literal["validation", "test"], Option(help="Your own test.csv may have labels.")
+    ] = "validation",
+    as_json: flags.Json = False,
+) -> None:
+    """Print a file's MT5R: overall, on unseen participants and on tail classes."""
+    from tapjepa.commands.formats import as_json_text
+    from tapjepa.fuse.evaluation import evaluate, figures_as_json, figures_as_text
+
+    figures, difference = evaluate(file, annotations, only_one(against, "--against"), split)
+    if as_json:
+        paired = {"difference": figures_as_json(difference)} if difference else {}
+        print(as_json_text(figures_as_json(figures) | paired))
+        return
+    print(figures_as_text("MT5R [95% interval]", figures))
+    if difference:
+        print(f"\n{figures_as_text('Paired difference', difference)}")
+
+
+@app.command()
+def report(
+    work: flags.WorkFolder = WORK,
+    run: flags.OneRun = None,
+    sets: flags.Sets = None,
+    saved: flags.FusionFile = None,
+    data: flags.Data = None,
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="By default in the run.")] = None,
+) -> None:
+    """Write one HTML page about a run, finished or not."""
+    from tapjepa.core.store.runs import open_runs
+    from tapjepa.fuse.submission import fusion_settings
+    from tapjepa.report.page import fusion_so_far, write_report
+
+    (opened,) = open_runs(work, [only_one(run, "--run") or "default"])
+    settings = fusion_settings([opened], only_one(saved, "--fusion"), sets or ())
+    out = out or opened.folder / "report.html"
+    write_report(fusion_so_far(opened, settings), out, data or opened.work.data_roots)
+    print(f"Report: {out}")
+
+
+def open_fusion(
+    root: Path, names: list[str] | None, saved: list[Path] | None, sets: list[str] | None
+) -> "Fusion":
+    """The runs that `--run` names, under the settings of `--fusion` and `--set`."""
+    from tapjepa.core.store.runs import open_runs
+    from tapjepa.fuse.fusion import Fusion
+    from tapjepa.fuse.submission import fusion_settings
+
+    runs = open_runs(root, names or ["default"])
+    return Fusion(runs, fusion_settings(runs, only_one(saved, "--fusion"), sets or ()))

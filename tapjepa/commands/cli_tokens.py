@@ -1,0 +1,155 @@
+"""The commands that make and keep a token store."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from tapjepa.commands import flags
+from tapjepa.commands.flags import WORK, a_number
+from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, Rank
+
+if TYPE_CHECKING:
+    from tapjepa.core.store.request import Request
+
+ASSUMED_TFLOPS = 400.0
+
+app = Typer()
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where to put everything.")] = Path("demo"),
+    sets: flags.Sets = None,
+    device: flags.Device = "auto",
+) -> None:
+    """Run the whole pipeline on a small rendered dataset."""
+    from tapjepa.demo.run import demo
+
+    demo(out, sets or (), device)
+
+
+@app.command()
+def convert_rulstm(
+    folder: Annotated[Path, Argument(help="RULSTM's data/ek55 or data/egtea.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The new annotations folder.")],
+    split: Annotated[int, Option(min=1, help="Which of EGTEA's splits.")] = 1,
+) -> None:
+    """Turn RULSTM's lists for EK-55 or EGTEA Gaze+ into plain csv files."""
+    from tapjepa.commands.rulstm import convert
+
+    print(convert(folder, out, split))
+
+
+@app.command()
+def check(
+    annotations: flags.AnnotationsFolder,
+    data: flags.Data = None,
+    work: Annotated[Path | None, Option(metavar="DIR", help="Plan what this one lacks.")] = None,
+    recipe: flags.RecipeName = None,
+    sets: flags.Sets = None,
+    skip: flags.SkipVideos = None,
+    tflops: Annotated[
+        float, Option(min=0.001, callback=a_number, help="The rate of one GPU, for the hours.")
+    ] = ASSUMED_TFLOPS,
+    disk_gb: Annotated[
+        float | None, Option(min=0, max=1e9, callback=a_number, help="Plan for another disk.")
+    ] = None,
+    gpu_gb: Annotated[
+        float | None, Option(min=0, max=1e6, callback=a_number, help="Plan for this GPU memory.")
+    ] = None,
+    timed: Annotated[bool, Option("--time", help="Time a few clips on this machine.")] = False,
+    device: flags.Device = "auto",
+    workers: flags.Workers = None,
+    compiled: flags.Compile = None,
+    timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
+) -> None:
+    """Plan the disk, hours and GPU memory of a job. With --data, check the videos too."""
+    from tapjepa.commands.check import Machine, check
+    from tapjepa.extract.options import Options
+
+    root, options = work or Path.cwd(), Options(device, workers, compiled, timeout_seconds=timeout)
+    request = _request(root, annotations, recipe, sets, skip)
+    check(root, request, data or [], Machine(tflops, disk_gb, gpu_gb), options, timed)
+
+
+@app.command()
+def extract(
+    data: flags.Data,
+    annotations: flags.AnnotationsFolder,
+    work: flags.WorkFolder = WORK,
+    recipe: flags.RecipeName = None,
+    sets: flags.Sets = None,
+    skip: flags.SkipVideos = None,
+    present: Annotated[
+        bool, Option("--present", help="Do the videos at hand, and say how many remain.")
+    ] = False,
+    redo: Annotated[
+        list[str] | None, Option(metavar="VIDEO", help="Extract this video anew. Repeats.")
+    ] = None,
+    shard: Annotated[str, Option(metavar="I/N", help="Do part I of N, counted from 0.")] = "0/1",
+    device: flags.Device = "auto",
+    workers: flags.Workers = None,
+    compiled: flags.Compile = None,
+    use_decord: Annotated[
+        bool, Option("--decord/--no-decord", help="Use decord where it suits, or only PyAV.")
+    ] = True,
+    timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
+) -> None:
+    """Run the backbone over every clip and store its tokens. Resumes."""
+    from tapjepa.extract.options import Options
+    from tapjepa.extract.run import extract
+
+    part, redone = Rank.parse(shard), frozenset(redo or ())
+    options = Options(device, workers, compiled, use_decord, timeout, part, present, redone)
+    extract(work, _request(work, annotations, recipe, sets, skip), data or [], options)
+
+
+@app.command()
+def verify(
+    work: flags.WorkFolder = WORK,
+    redo_stand_ins: Annotated[
+        bool, Option("--redo-stand-ins", help="Also remove the clips that have stand-in frames.")
+    ] = False,
+) -> None:
+    """Check every clip and run, mend what can be mended, and mark the rest for repair."""
+    from tapjepa.commands.verify import verify
+
+    verify(work, redo_stand_ins)
+
+
+@app.command()
+def compact(
+    out: Annotated[Path, Option(metavar="DIR", help="The new work folder.")],
+    work: flags.WorkFolder = WORK,
+    sets: flags.Sets = None,
+) -> None:
+    """Derive a smaller store without the backbone. Resumes."""
+    from tapjepa.commands.compact import compact
+
+    compact(work, out, sets or ())
+
+
+@app.command()
+def status(work: flags.WorkFolder = WORK, as_json: flags.Json = False) -> None:
+    """Show how far the store and every run have come."""
+    from tapjepa.commands.formats import as_json_text
+    from tapjepa.commands.status import status_of, status_text
+
+    found = status_of(work)
+    print(as_json_text(found) if as_json else status_text(found))
+
+
+def _request(
+    root: Path,
+    annotations: Path,
+    recipe: str | None,
+    sets: list[str] | None,
+    skip: list[str] | None,
+) -> "Request":
+    from tapjepa.core.data.folder import read_annotations
+    from tapjepa.core.store.request import Request
+    from tapjepa.extract.settings import choose_recipe
+
+    chosen = choose_recipe(recipe, root, sets or ())
+    return Request(chosen, read_annotations(annotations), frozenset(skip or ()))

@@ -1,0 +1,146 @@
+"""How far a work folder's store and runs have come. It reads no clip and no scores."""
+
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tapjepa.core.errors import DamageError, StoreError, first_few
+from tapjepa.core.store.replicas import EpochEntry
+from tapjepa.core.store.runs import HOLDOUT, TEST, Run
+from tapjepa.core.store.tokens import TokenStore, has_store
+from tapjepa.core.store.work import Work
+from tapjepa.core.system.console import format_bytes, format_table
+from tapjepa.extract.plan import clip_bytes
+
+
+def status_of(root: Path) -> dict[str, Any]:
+    """The facts that `status` shows, as JSON."""
+    work = Work.open(root)
+    store = _store_status(TokenStore(work)) if has_store(work.store_path) else None
+    return {"store": store, "runs": [_run_status(work, name) for name in work.run_names()]}
+
+
+def _store_status(store: TokenStore) -> dict[str, Any]:
+    request = store.work.request
+    wanted = request.clips(store.first_frame_ns)
+    lacking = store.lacking(wanted)
+    totals, missing = (
+        Counter((c.split, c.view.name) for c in clips) for clips in (wanted, lacking)
+    )
+    remaining = {clip.video_id for clip in lacking}
+    return {
+        "path": str(store.path),
+        "complete": not lacking,
+        "clips": len(wanted) - len(lacking),
+        "missing_clips": len(lacking),
+        "bytes": (len(wanted) - len(lacking)) * clip_bytes(store.layout),
+        "views": [
+            {"split": split, "view": view, "clips": total - missing[split, view], "wanted": total}
+            for (split, view), total in totals.items()
+        ],
+        "videos": {
+            "done": sorted(request.annotations.video_ids - remaining - request.skipped_videos),
+            "remaining": sorted(remaining),
+            "skipped": sorted(request.skipped_videos),
+        },
+    }
+
+
+def _run_status(work: Work, name: str) -> dict[str, Any]:
+    try:
+        run = Run.open(work, work.root / "runs" / name)
+        replicas = [_replica_status(run, number) for number in run.replica_numbers]
+        statuses = {replica["status"] for replica in replicas}
+        state = next(s for s in ("unfinished", "finished", "diverged") if s in statuses)
+        note = _outdated_scores(run) if state == "finished" else None
+    except StoreError as error:
+        state = "damaged" if isinstance(error, DamageError) else "stale"
+        return {"run": name, "state": state, "note": str(error), "replicas": []}
+    return {
+        "run": name,
+        "state": "outdated" if note else state,
+        "note": note,
+        "epochs": run.recipe.train.epochs,
+        "replicas": replicas,
+    }
+
+
+def _replica_status(run: Run, number: int) -> dict[str, Any]:
+    folder = run.replicas[number]
+    log, outcome = folder.log(EpochEntry), folder.outcome()
+    return {
+        "replica": number,
+        "status": folder.status(),
+        "epochs": outcome.epoch if outcome else len(log),
+        "skipped_steps": sum(entry.skipped_steps for entry in log),
+        "latest": log[-1].model_dump(include={"loss", "mt5r", "top1"}) if log else None,
+    }
+
+
+def _outdated_scores(run: Run) -> str | None:
+    if run.stored.imported:
+        return None
+    for part in (HOLDOUT, TEST) if "test" in run.work.annotations.splits else (HOLDOUT,):
+        origin = run.origin_of(part)
+        for number in run.converged_replicas():
+            verdict = run.replicas[number].judge_scores(
+                run.recipe.train.epochs, str(part), origin, read=False
+            )
+            if not verdict.is_current:
+                reasons = first_few(verdict.changes, "; ")
+                return (
+                    f"The {part} scores of run {run.name} are outdated: {reasons}. "
+                    f"Run `tapjepa train-probes --run {run.name}`."
+                )
+    return None
+
+
+def status_text(status: dict[str, Any]) -> str:
+    """The same, for people."""
+    sections = [_store_text(status["store"]) if status["store"] else "There is no token store."]
+    if runs := status["runs"]:
+        header = ["run", "state", "replicas done", "epoch", "loss", "top-1", "MT5R"]
+        sections.append(
+            "Runs, with their replicas' mean latest loss and held-out action figures\n"
+            + format_table([header, *map(_run_cells, runs)], text_columns=2)
+        )
+    return "\n\n".join(sections + [run["note"] for run in runs if run["note"]])
+
+
+def _store_text(store: dict[str, Any]) -> str:
+    videos = store["videos"]
+    views = [[v["split"], v["view"], f"{v['clips']:,} of {v['wanted']:,}"] for v in store["views"]]
+    lines = [
+        f"{store['path']}: {'complete' if store['complete'] else 'incomplete'}, with "
+        f"{store['clips']:,} clips and {format_bytes(store['bytes'])}",
+        format_table(views, text_columns=2),
+        f"Videos done: {len(videos['done']):,}",
+    ]
+    for kind in ("remaining", "skipped"):
+        if videos[kind]:
+            lines.append(f"Videos {kind}: {len(videos[kind]):,} ({first_few(videos[kind])})")
+    return "\n".join(lines)
+
+
+def _run_cells(run: dict[str, Any]) -> list[str]:
+    going = [replica for replica in run["replicas"] if replica["status"] != "diverged"]
+    if not going:
+        return [run["run"], run["state"], *[""] * 5]
+    finished = sum(replica["status"] == "finished" for replica in going)
+    latest = [replica["latest"] for replica in going if replica["latest"]]
+    figures = (
+        ([entry["loss"] for entry in latest], 3),
+        ([entry["top1"].get("action") for entry in latest], 1),
+        ([entry["mt5r"].get("action") for entry in latest], 1),
+    )
+    return [
+        run["run"],
+        run["state"],
+        f"{finished} of {len(run['replicas'])}",
+        f"{min(replica['epochs'] for replica in going)} of {run['epochs']}",
+        *(
+            f"{fmean(some):.{digits}f}" if some and None not in some else ""
+            for some, digits in figures
+        ),
+    ]

@@ -1,0 +1,162 @@
+"""Reading one's own data: train.csv, validation.csv and test.csv, with names and seconds."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tapjepa.core.data.action_tables import checked_and_sorted, find_file, video_info
+from tapjepa.core.data.annotations import SPLITS, UNKNOWN_STOP, Actions, Annotations, Split
+from tapjepa.core.data.labels import MAX_CLASSES, FieldName, LabelSpace
+from tapjepa.core.data.tables import MAX_ID_BYTES, Table, identifier, read_table, time_ns
+from tapjepa.core.data.windows import SECOND_NS, format_seconds
+from tapjepa.core.errors import TapJepaError
+
+ADVICE = "The columns are video, start, and either label or verb and noun."
+MAX_NAME_CHARACTERS = 200
+FILE_ENDING = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|m2?ts|ts|3gp|tar)$", re.I)
+GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+
+
+def read_plain_files(folder: Path) -> Annotations:
+    """The annotations of every split that has a file."""
+    tables: dict[Split, Table] = {}
+    for split in SPLITS:
+        path = find_file(folder, f"{split}.csv")
+        if path and (table := read_table(path, ["video", "start"], ADVICE)).rows:
+            tables[split] = table
+    if not tables:
+        raise TapJepaError(f"{folder} has no train.csv with actions.")
+    columns = _label_columns(next(iter(tables.values())))
+    labelled = [t for split, t in tables.items() if split != "test" or _has_labels(t, columns)]
+    space = LabelSpace({field: _class_names(labelled, name) for field, name in columns.items()})
+    _require_one_spelling(list(tables.values()), "video", _video_id)
+
+    videos = {}
+    if path := find_file(folder, "videos.csv"):
+        listed = read_table(path, ["video", "duration", "fps"], "It lists the videos' lengths.")
+        videos = video_info(listed, "video", _video_id)
+    found: dict[Split, Actions] = {}
+    taken: Counter[str] = Counter()
+    for split, table in tables.items():
+        labels = _labels(table, columns, space) if table in labelled else {}
+        found[split] = checked_and_sorted(table, _actions(table, labels, taken), videos, found)
+    return Annotations(found, space, videos, layout="plain")
+
+
+def _label_columns(table: Table) -> dict[FieldName, str]:
+    has_label, has_pair = "label" in table.header, {"verb", "noun"} <= set(table.header)
+    if has_label == has_pair:
+        problem = "both label and verb and noun" if has_label else "no labels"
+        raise TapJepaError(f"{table.path} has {problem}. {ADVICE}")
+    return {"action": "label"} if has_label else {"verb": "verb", "noun": "noun"}
+
+
+def _has_labels(table: Table, columns: Mapping[FieldName, str]) -> bool:
+    return any(name in table.header and any(table.column(name, str)) for name in columns.values())
+
+
+def _class_name(cell: str) -> str:
+    """Spacing and the encoding of accents cannot be seen, so they never tell classes apart."""
+    name = " ".join(unicodedata.normalize("NFC", cell).split())
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS:
+        raise ValueError(f"is not a name of 1 to {MAX_NAME_CHARACTERS} characters")
+    return name
+
+
+def _class_names(tables: Sequence[Table], column: str) -> list[str]:
+    """Sorted within each split, and in the order of the splits, so that a new one moves none."""
+    names: list[str] = []
+    for table in tables:
+        if column not in table.header:
+            raise TapJepaError(f"{table.path} lacks the column {column}, which train.csv has.")
+        names += sorted(set(table.column(column, _class_name)) - set(names))
+    if len(names) > MAX_CLASSES:
+        raise TapJepaError(
+            f"{tables[0].path} has {len(names):,} classes of {column}; the limit is "
+            f"{MAX_CLASSES:,}."
+        )
+    _require_one_spelling(tables, column, _class_name)
+    return names
+
+
+def _require_one_spelling(
+    tables: Sequence[Table], column: str, parse: Callable[[str], str]
+) -> None:
+    """`Open` beside `open` is far more often a slip than a second class."""
+    spellings: dict[str, str] = {}
+    for table in tables:
+        for row, name in enumerate(table.column(column, parse)):
+            if (first := spellings.setdefault(name.casefold(), name)) != name:
+                cause = f"{column} {name!r} differs from {first!r} only by case. Use one spelling"
+                raise table.fault(row, cause)
+
+
+def _labels(
+    table: Table, columns: Mapping[FieldName, str], space: LabelSpace
+) -> dict[FieldName, list[int]]:
+    labels = {}
+    for field, column in columns.items():
+        numbers = {name: label for label, name in enumerate(space.names[field])}
+        labels[field] = [numbers[name] for name in table.column(column, _class_name)]
+    return labels
+
+
+def _video_id(cell: str) -> str:
+    return identifier(FILE_ENDING.sub("", unicodedata.normalize("NFC", cell)))
+
+
+def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[str]) -> Actions:
+    videos, starts = table.column("video", _video_id), _times(table, "start", time_ns)
+    stops = [UNKNOWN_STOP] * len(videos)
+    if "stop" in table.header:
+        stops = _times(table, "stop", lambda cell: time_ns(cell) if cell else UNKNOWN_STOP)
+    for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+        if 0 <= stop < start:
+            raise table.fault(row, f"it stops at {stop / SECOND_NS} s, before it starts")
+    participants = videos
+    if "participant" in table.header:
+        participants = table.column("participant", _class_name)
+    if "id" in table.header:
+        ids = table.unique("id", identifier)
+    else:
+        ids = _made_up_ids(
+            table, list(zip(videos, starts, *labels.values(), stops, strict=True)), taken
+        )
+    annotated = {field: np.array(numbers) for field, numbers in labels.items()}
+    return Actions(ids, videos, participants, np.array(starts), np.array(stops), annotated)
+
+
+def _times(table: Table, column: str, parse: Callable[[str], int]) -> list[int]:
+    """A spreadsheet may write a thousand seconds as 1,000 or 1.000, which is also one second."""
+    cells = table.column(column, str)
+    clear = [cell for cell in cells if not GROUPED_DIGITS.fullmatch(cell)]
+    decimal_marks = {mark for mark in ".," if any(mark in cell for cell in clear)}
+    if not decimal_marks and table.separator != ";":
+        decimal_marks = {"."}
+    for row, cell in enumerate(cells):
+        if (match := GROUPED_DIGITS.fullmatch(cell)) and clear and match[1] not in decimal_marks:
+            raise table.fault(
+                row,
+                f"{column} {cell!r} may have a thousands separator. Save times without one, or "
+                "with the same decimal mark throughout",
+            )
+    return table.column(column, parse)
+
+
+def _made_up_ids(
+    table: Table, rows: list[tuple[str, int, *tuple[int, ...]]], taken: Counter[str]
+) -> list[str]:
+    """The video and the start, and a count where those repeat. No id depends on the row order."""
+    ids = [""] * len(rows)
+    for row in sorted(range(len(rows)), key=rows.__getitem__):
+        video, start_ns, *_ = rows[row]
+        name = f"{video}@{format_seconds(start_ns)}"
+        taken[name] += 1
+        ids[row] = name if taken[name] == 1 else f"{name}({taken[name]})"
+        if len(ids[row].encode()) > MAX_ID_BYTES:
+            raise table.fault(row, "the video's name is too long to make an id. Add an id column")
+    return ids

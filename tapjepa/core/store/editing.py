@@ -1,0 +1,174 @@
+"""Changing what a store says of itself: starting it, extending it, and renewing a video's clips."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tapjepa.core.data.windows import ClipId
+from tapjepa.core.errors import StoreError
+from tapjepa.core.store import lineage
+from tapjepa.core.store.header import Origin, StoreHeader, VideoRecord, write_zarr_nodes
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.lineage import Facts, Standing, judge
+from tapjepa.core.store.request import Request
+from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
+from tapjepa.core.store.work import STORE_NAME, Work, lock_file
+from tapjepa.core.system.locks import locked
+
+GO_BACK = "Go back to what it was made with, or use a new work folder."
+
+
+def existing_store(root: Path, request: Request) -> TokenStore | None:
+    """The store that a request would extend, if any. One that it contradicts is refused."""
+    old = Work.open(root) if Work.exists(root) else Work(root, root, request, [])
+    if old.borrows_tokens:
+        raise StoreError(
+            f"{root} borrows the tokens of {old.home}, so it can have none of its own."
+        )
+    if not has_store(root / STORE_NAME):
+        return None
+    made_from, now = lineage.token_settings(old.recipe), lineage.token_settings(request.recipe)
+    for split, actions in old.annotations.splits.items():
+        new = request.annotations.split(split)
+        if lineage.action_facts(split, actions) != lineage.action_facts(split, new):
+            made_from |= lineage.start_facts(actions, new)
+            now |= lineage.start_facts(new, actions)
+    judge(made_from, now).require_current(f"{root} holds tokens made otherwise", GO_BACK)
+    return TokenStore(old)
+
+
+def open_for_writing(
+    root: Path, request: Request, data_roots: list[Path], layout: Layout, fingerprint: Facts
+) -> TokenStore:
+    """Start a store, or extend one that was made in the same way."""
+    with locked(lock_file(root, "store")):
+        videos: dict[str, VideoRecord] = {}
+        if old := existing_store(root, request):
+            if old.fingerprint["derived_from"] and not fingerprint["derived_from"]:
+                raise StoreError(
+                    f"{root} was derived from another store. Run `tapjepa compact` again."
+                )
+            verdict = judge(old.fingerprint, fingerprint)
+            verdict.require_current(f"{root} holds tokens made otherwise", GO_BACK)
+            request, videos = _with_views_of(old.work.request, request), dict(old.header.videos)
+        for video in request.skipped_videos & videos.keys():
+            videos[video] = videos[video].model_copy(update={"faulty": True})
+        actions: Facts = {}
+        for split, table in request.annotations.splits.items():
+            actions |= lineage.action_facts(split, table)
+        work = Work(root, root, request, data_roots)
+        StoreHeader(
+            fingerprint=fingerprint,
+            actions=actions,
+            layout=layout,
+            record=layout.dtype.descr,
+            encoder_tokens=layout.encoder_tokens,
+            videos=videos,
+        ).write(work.store_path / "zarr.json")
+        write_zarr_nodes(work.store_path, request, layout)
+        work.save()
+        return TokenStore(work)
+
+
+def _with_views_of(old: Request, new: Request) -> Request:
+    """A store never forgets a view that runs train on."""
+    views = {
+        "cache.draws": max(old.recipe.cache.draws, new.recipe.cache.draws),
+        "cache.plain": old.recipe.cache.plain or new.recipe.cache.plain,
+    }
+    return replace(new, recipe=new.recipe.updated(views))
+
+
+@contextmanager
+def video_records(store: TokenStore) -> Iterator[dict[str, VideoRecord]]:
+    """The store's records, to be changed in place. No other process changes them meanwhile."""
+    with locked(lock_file(store.work.root, "store")):
+        header = store.read_header()
+        videos = dict(header.videos)
+        yield videos
+        store.header = header.model_copy(update={"videos": dict(sorted(videos.items()))})
+        store.header.write(store.path / "zarr.json")
+
+
+def update_record(store: TokenStore, video_id: str, **changes: Any) -> None:
+    """Note something that decoding found out about a video."""
+    record = store.header.videos[video_id]
+    if record.model_copy(update=changes) != record:
+        with video_records(store) as records:
+            records[video_id] = records[video_id].model_copy(update=changes)
+
+
+def record_sources(
+    store: TokenStore, origins: Mapping[str, Origin], redo: Collection[str]
+) -> list[str]:
+    """Record what each video's clips will be cut from, and return the videos that are refused.
+
+    The clips of two sources are never mixed. Those of the old one are removed if the user asks
+    for that, or if it was faulty and so was meant to be replaced. Otherwise the new one is refused.
+    """
+    refused, renewed = [], {}
+    with video_records(store) as records:
+        changed = {
+            video: origin
+            for video, origin in origins.items()
+            if video not in records or _content_id(records[video]) != origin.content_id
+        }
+        with_clips = {clip.video_id for clip in store.stored_clips()} if changed else set()
+        for video, origin in changed.items():
+            record = records.get(video)
+            renewable = not record or record.faulty or video in redo or video not in with_clips
+            if record and not record.origin and not renewable:
+                # Clips from before sources were recorded are taken to come from the first one seen.
+                records[video] = record.model_copy(update={"origin": origin})
+                continue
+            made_from = {video: _content_id(record) if record else None}
+            if judge(made_from, {video: origin.content_id}, renewable).standing is Standing.REFUSED:
+                refused.append(video)
+            else:
+                renewed[video] = VideoRecord(
+                    edition=lineage.digest(origin.content_id), origin=origin
+                )
+        _remove_videos(store, renewed)
+        records |= renewed
+    return refused
+
+
+def follow_editions(derived: TokenStore, source: TokenStore) -> None:
+    """Remove a derived store's clips of the videos that have been redone in its source."""
+    with video_records(derived) as records:
+        theirs = source.header.videos
+        outdated = {
+            video
+            for video, record in records.items()
+            if video in theirs
+            and not judge({video: record.edition}, {video: theirs[video].edition}, True).is_current
+        }
+        _remove_videos(derived, outdated)
+        records |= theirs
+
+
+def _remove_videos(store: TokenStore, videos: Collection[str]) -> None:
+    everything = store.stored_clips() + store.stored_clips(SET_ASIDE) if videos else []
+    remove_clips(store, [clip for clip in everything if clip.video_id in videos])
+
+
+def _content_id(record: VideoRecord) -> str | None:
+    return record.origin.content_id if record.origin else None
+
+
+def remove_clips(store: TokenStore, clips: Collection[ClipId]) -> None:
+    """Delete clips, with any damaged copies of them."""
+    for clip in clips:
+        store.chunk_path(clip).unlink(missing_ok=True)
+        store.set_aside_path(clip).unlink(missing_ok=True)
+
+
+def retire_clips(store: TokenStore, clips: Collection[ClipId]) -> None:
+    """Delete clips that are intact but wrong. What was made from them becomes stale."""
+    with video_records(store) as records:
+        for video in {clip.video_id for clip in clips}:
+            edition = lineage.digest(records[video].edition, "retired")
+            records[video] = records[video].model_copy(update={"edition": edition, "faulty": True})
+    remove_clips(store, clips)

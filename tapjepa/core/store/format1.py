@@ -1,0 +1,282 @@
+"""Reading what format 1 stored. Nothing else knows that format.
+
+Each function turns a document's content into today's, in memory, so a read-only folder opens
+too. The commands that write to a folder then save it, one whole file at a time. Chunks, probes,
+scores and training states are the same in both formats, and are never rewritten.
+
+Format 1 had no checksums, but it stated most things twice. The two are compared here.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import orjson
+from pydantic import BaseModel
+
+from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions, Split, VideoInfo
+from tapjepa.core.data.labels import Classes, FieldName
+from tapjepa.core.data.windows import EVALUATION
+from tapjepa.core.errors import StoreError
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store import lineage
+from tapjepa.core.store.documents import Content
+from tapjepa.core.store.layout import Layout
+from tapjepa.core.store.request import Request
+
+EDITION = lineage.digest("format 1")
+"""Of every clip that format 1 stored."""
+CONSTANTS = {"clip.fps": 8.0, "clip.gap": 1.0, "cache.flip": True}
+"""What is now a setting. These are the defaults."""
+
+
+class _Part(BaseModel, extra="forbid"):
+    pass
+
+
+class _Versioned(_Part):
+    format: Literal[1]
+
+
+class _Work(_Versioned):
+    recipe: Recipe
+    data_roots: list[str]
+    skipped_videos: list[str]
+
+
+class _Actions(_Part):
+    narration_ids: list[str]
+    video_ids: list[str]
+    participant_ids: list[str]
+    start_ns: list[int]
+    verbs: list[int]
+    nouns: list[int]
+
+
+class _Annotations(_Part):
+    splits: dict[Split, _Actions]
+    verb_names: list[str]
+    noun_names: list[str]
+    tail_verbs: list[int]
+    tail_nouns: list[int]
+    unseen_participants: list[str]
+    videos: dict[str, VideoInfo]
+
+
+class _Header(_Versioned):
+    fingerprint: dict[str, Any]
+    layout: Layout
+    record: list[Any]
+    encoder_tokens: int
+
+
+class _Run(_Versioned):
+    recipe: Recipe
+    labels: str
+    left_out_videos: list[str]
+    trained_on_validation: bool
+    holdout_rows: list[int]
+    classes: Classes
+
+
+class _Model(_Versioned):
+    recipe: Recipe
+    layout: Layout
+    fingerprint: dict[str, Any]
+    classes: Classes
+    verb_names: list[str]
+    noun_names: list[str]
+    replicas: list[int]
+
+
+def _recipe(recipe: Recipe) -> Recipe:
+    """Format 1 never gave training actions the plain view."""
+    return recipe.model_copy(update={"cache": recipe.cache.model_copy(update={"plain": False})})
+
+
+def work(content: Content) -> Content:
+    """work.json."""
+    old = _Work.model_validate(content)
+    return {**old.model_dump(exclude={"format"}), "recipe": _recipe(old.recipe)}
+
+
+def annotations(content: Content, store: Path) -> Content:
+    """annotations.json. It had no stop times."""
+    old = _Annotations.model_validate(content)
+    names: dict[FieldName, list[str]] = {"verb": old.verb_names, "noun": old.noun_names}
+    splits = {}
+    for split, actions in old.splits.items():
+        labels = {} if split == "test" else {"verb": actions.verbs, "noun": actions.nouns}
+        if len({len(column) for _, column in actions}) > 1:
+            raise ValueError(f"the columns of {split} differ in length")
+        for column, known in zip(labels.values(), names.values(), strict=False):
+            if not 0 <= min(column) <= max(column) < len(known):
+                raise ValueError(f"{split} has a label that is no class")
+        group = store / split / "zarr.json"
+        if group.exists() and _narration_ids(group) != actions.narration_ids:
+            raise ValueError(f"its ids are not those in {group}")
+        splits[split] = {
+            "ids": actions.narration_ids,
+            "video_ids": actions.video_ids,
+            "participant_ids": actions.participant_ids,
+            "start_ns": actions.start_ns,
+            "stop_ns": [UNKNOWN_STOP] * len(actions.start_ns),
+            "annotated": labels,
+        }
+    dataset = {
+        "splits": splits,
+        "space": {"names": names},
+        "videos": old.videos,
+        "tail_classes": {"verb": old.tail_verbs, "noun": old.tail_nouns},
+        "unseen_participants": old.unseen_participants,
+    }
+    return {"annotations": dataset}
+
+
+def _narration_ids(group: Path) -> Any:
+    try:
+        return orjson.loads(group.read_bytes())["attributes"]["narration_ids"]
+    except (ValueError, KeyError):
+        return None
+
+
+def store_header(content: Content, request: Request) -> Content:
+    """The attributes in tokens.zarr/zarr.json. It did not know its clips' sources."""
+    old = _Header.model_validate(content)
+    layout = Layout.of(request.recipe, old.layout.width)
+    record = orjson.loads(orjson.dumps(layout.dtype.descr))
+    if (record, layout.encoder_tokens) != (old.record, old.encoder_tokens):
+        raise ValueError("its layout, its record and the recipe in work.json disagree")
+    if not lineage.token_settings(request.recipe).keys() <= {*old.fingerprint, *CONSTANTS}:
+        raise ValueError("its fingerprint lacks a setting")
+    actions: lineage.Facts = {}
+    for split, table in request.annotations.splits.items():
+        actions |= lineage.action_facts(split, table)
+    videos = {
+        video: {"edition": EDITION, "origin": None, "faulty": video in request.skipped_videos}
+        for video in sorted(request.annotations.video_ids)
+    }
+    return {
+        "fingerprint": {"derived_from": None} | old.fingerprint | CONSTANTS,
+        "actions": actions,
+        "layout": layout,
+        "record": record,
+        "encoder_tokens": layout.encoder_tokens,
+        "videos": videos,
+    }
+
+
+def run(content: Content, request: Request, name: str) -> Content:
+    """run.json. Its probes can only have been trained on clips of format 1."""
+    old = _Run.model_validate(content)
+    splits = _labelled_splits(old, request, name)
+    origin = lineage.token_settings(old.recipe)
+    trained_videos: set[str] = set()
+    trained: dict[FieldName, list[int]] = {"verb": [], "noun": []}
+    for split in splits:
+        actions = request.annotations.split(split)
+        origin |= lineage.action_facts(split, actions) | lineage.label_facts(split, actions)
+        held = old.holdout_rows if split == "validation" else []
+        actions = actions.take(np.setdiff1d(np.arange(len(actions)), held))
+        trained_videos.update(actions.video_ids)
+        for field, labels in trained.items():
+            labels += actions.annotated[field].tolist()
+    counted = Classes.count(request.annotations.space, {f: np.array(v) for f, v in trained.items()})
+    has_same_counts = np.array_equal(counted.counts["action"], old.classes.counts.get("action", ()))
+    if counted.pairs != old.classes.pairs or not has_same_counts:
+        raise ValueError("its classes are not those of its training actions")
+    origin |= lineage.clip_facts(dict.fromkeys(trained_videos - set(old.left_out_videos), EDITION))
+    return {
+        "recipe": _recipe(old.recipe),
+        "classes": old.classes,
+        "holdout_split": "validation",
+        "holdout_rows": old.holdout_rows,
+        "trained_on_validation": old.trained_on_validation,
+        "left_out_videos": old.left_out_videos,
+        "origin": origin,
+        "has_ledgers": False,
+    }
+
+
+def _labelled_splits(old: _Run, request: Request, name: str) -> list[Split]:
+    """The splits that the run knew, found from its digest of their labels."""
+    digest = hashlib.sha256(" ".join(map(str, old.classes.sizes[:2])).encode())
+    splits: list[Split] = []
+    for split in ("train", "validation"):
+        splits.append(split)
+        for labels in request.annotations.split(split).annotated.values():
+            digest.update(labels.tobytes())
+        if digest.hexdigest()[:16] == old.labels:
+            return splits
+    raise StoreError(
+        f"Run {name} is stale: the labels changed. Name a new run with --run, or go back to what "
+        "this one was made from."
+    )
+
+
+def outcome(content: Content) -> Content:
+    """outcome.json, which has only gained a checksum."""
+    return content
+
+
+def ledger(folder: Path, parts: Mapping[str, tuple[Split, Actions]], request: Request) -> Content:
+    """The files.json that a replica lacked, given each part's split and rows.
+
+    A video that has a legal frame and no scores must have been skipped. Where only some epochs
+    were scored again after it arrived, the others are left out.
+    """
+    names = sorted(path.name for path in folder.glob("epoch*.safetensors"))
+    scored_from = {}
+    for part, (split, table) in parts.items():
+        files = folder.glob(f"epoch*.{part}.npy")
+        by_epoch = sorted(files, key=lambda path: int(re.findall(r"\d+", path.name)[0]))
+        scored = {path.name: _scored_videos(path, table) for path in by_epoch}
+        if readable := [videos for videos in scored.values() if videos is not None]:
+            names += [name for name, videos in scored.items() if videos == readable[-1]]
+            legal = request.recipe.window.has_frame(table, EVALUATION, {})
+            editions = {
+                video: EDITION if video in readable[-1] else lineage.SKIPPED
+                for video in sorted(set(table.take(np.flatnonzero(legal)).video_ids))
+            }
+            actions = lineage.action_facts(split, request.annotations.split(split))
+            scored_from[part] = actions | lineage.clip_facts(editions)
+    return {"checksums": dict.fromkeys(names), "scored_from": scored_from}
+
+
+def _scored_videos(path: Path, table: Actions) -> set[str] | None:
+    """Only each video's latest action is looked at. None if the file cannot be read."""
+    try:
+        logits = np.load(path, mmap_mode="r")
+    except Exception:  # A damaged header can raise nearly anything.
+        return None
+    if logits.ndim != 2 or len(logits) != len(table):
+        return None
+    return {
+        video
+        for video, rows in table.rows_by_video().items()
+        if not np.isnan(logits[rows[table.start_ns[rows].argmax()], 0])
+    }
+
+
+def model(content: Content) -> Content:
+    """An exported model.json. Its probes had no checksums."""
+    old = _Model.model_validate(content)
+    recipe = _recipe(old.recipe)
+    epochs = recipe.fusion.epochs(recipe.train.epochs)
+    run = {
+        "recipe": recipe,
+        "classes": old.classes,
+        "replicas": old.replicas,
+        "epochs": list(epochs),
+    }
+    return {
+        "recipe": recipe,
+        "layout": old.layout,
+        "fingerprint": old.fingerprint | CONSTANTS,
+        "space": {"names": {"verb": old.verb_names, "noun": old.noun_names}},
+        "runs": [run],
+        "checksums": None,
+    }

@@ -1,0 +1,147 @@
+"""What each stored thing was made from, and whether that still holds.
+
+A thing records its origin as named facts. Whoever uses it states the same facts as they are now,
+and `judge` compares the two.
+
+    thing      made from
+    store      the weights, the token settings, and each action's video and start
+    clips      their source video, whose content gives them an edition
+    probes     the store's facts, their own settings, the labels, and the editions trained on
+    scores     their probes, and the editions that were scored
+    compacted  the facts and the editions of the store that it was derived from
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+from tapjepa.core.data.annotations import Actions, Split
+from tapjepa.core.data.windows import format_seconds
+from tapjepa.core.errors import StoreError, first_few
+from tapjepa.core.recipe import Recipe
+
+Facts = dict[str, Any]
+
+SKIPPED = "skipped"
+"""In the place of an edition, for a video that is left out on purpose."""
+VIEW_SETTINGS = (
+    "cache.plain",
+    "cache.draws",
+    "clip.extra_gaps",
+    "history.enabled",
+    "history.stride",
+)
+"""They choose among clips and change none, so a store can always gain more."""
+
+
+class Standing(Enum):
+    """What may be done with a stored thing."""
+
+    CURRENT = "current"
+    OUTDATED = "outdated"
+    """It can be brought up to date."""
+    REFUSED = "refused"
+
+
+class Verdict(NamedTuple):
+    """A thing's standing, and the changes that are the reason for it."""
+
+    standing: Standing
+    changes: list[str]
+
+    @property
+    def is_current(self) -> bool:
+        """Whether nothing changed."""
+        return self.standing is Standing.CURRENT
+
+    def require_current(self, problem: str, advice: str) -> None:
+        """Raise an error that gives the reason, unless the thing is current."""
+        if not self.is_current:
+            raise StoreError(f"{problem}: {first_few(self.changes, '; ')}. {advice}")
+
+
+def judge(made_from: Mapping[str, Any], now: Mapping[str, Any], renewable: bool = False) -> Verdict:
+    """The standing of a thing with this origin. `renewable` says that it can be made again.
+
+    A fact that only one side states is no change. So what a store gains later, such as a split,
+    leaves the things that never used it current.
+    """
+    changes = [
+        _describe(name, old, now[name])
+        for name, old in made_from.items()
+        if name in now and now[name] != old
+    ]
+    if not changes:
+        return Verdict(Standing.CURRENT, [])
+    return Verdict(Standing.OUTDATED if renewable else Standing.REFUSED, changes)
+
+
+def _describe(name: str, old: Any, new: Any) -> str:
+    if SKIPPED in (old, new):
+        return f"{name} are now skipped" if new == SKIPPED else f"{name} are no longer skipped"
+    if any(re.fullmatch(r"[0-9a-f]{16,}", str(value)) for value in (old, new)):
+        return f"{name} changed"
+    return f"{name} was {old} and is now {new}"
+
+
+def digest(*parts: str | bytes) -> str:
+    """A short fact that stands for a long one."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return hashed.hexdigest()[:16]
+
+
+def token_settings(recipe: Recipe) -> Facts:
+    """The settings that shape tokens, as far as they are known before the weights are opened."""
+    settings = {k: v for k, v in recipe.flat("clip", "cache").items() if k not in VIEW_SETTINGS}
+    if not recipe.cache.max_tokens:
+        del settings["cache.pooling"]
+    return settings | {
+        "backbone.mask_token": recipe.backbone.mask_token,
+        "backbone.rescale_positions": recipe.backbone.rescale_positions,
+    }
+
+
+def extraction_settings(recipe: Recipe) -> Facts:
+    """The settings that no later stage can change."""
+    return recipe.flat("backbone") | token_settings(recipe)
+
+
+def probe_settings(recipe: Recipe) -> Facts:
+    """The settings that shape a run's probes, given its tokens."""
+    views = {"cache.plain": recipe.cache.plain, "cache.draws": recipe.cache.draws}
+    return recipe.flat("probe", "train", "history") | views
+
+
+def action_facts(split: Split, actions: Actions) -> Facts:
+    """Which actions a split has, and where they start."""
+    columns = "\n".join(actions.ids), "\n".join(actions.video_ids), actions.start_ns.tobytes()
+    return {f"the {split} actions": digest(*columns)}
+
+
+def start_facts(actions: Actions, others: Actions) -> Facts:
+    """What `action_facts` stands for, spelt out for the ids of two tables."""
+    facts = {f"the start of {name}": "not listed" for name in others.ids}
+    rows = zip(actions.ids, actions.start_ns.tolist(), actions.video_ids, strict=True)
+    return facts | {
+        f"the start of {name}": f"{format_seconds(ns)} s in {v}" for name, ns, v in rows
+    }
+
+
+def label_facts(split: Split, actions: Actions) -> Facts:
+    """A split's labels, as numbers. Renaming a class changes nothing."""
+    labels = (column.tobytes() for column in actions.annotated.values())
+    return {f"the {split} labels": digest(*labels)}
+
+
+def stop_facts(split: Split, actions: Actions) -> Facts:
+    """A split's stop times, on which only history depends."""
+    return {f"the {split} stop times": digest(actions.stop_ns.tobytes())}
+
+
+def clip_facts(editions: Mapping[str, str | None]) -> Facts:
+    """Which edition of its clips each video has: None if it has none, or SKIPPED."""
+    return {f"the clips of {video}": edition for video, edition in editions.items()}

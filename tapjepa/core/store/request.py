@@ -1,0 +1,61 @@
+"""Which clips a recipe asks for, of a dataset."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapjepa.core.arrays import Mask
+from tapjepa.core.data.annotations import Actions, Annotations, Split
+from tapjepa.core.data.holdout import holdout_rows, holdout_split
+from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
+from tapjepa.core.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Request:
+    """The clips that a store should hold. It says nothing of where, or of what is there."""
+
+    recipe: Recipe
+    annotations: Annotations
+    skipped_videos: frozenset[str] = frozenset()
+
+    def arrays(self) -> Iterator[tuple[Split, View]]:
+        """Each split with each of its views.
+
+        Validation has draws too, so that the hold-out can change without extraction.
+        """
+        recipe = self.recipe
+        scan = [recipe.scan] if recipe.scan else []
+        for split in self.annotations.splits:
+            is_scored = split == "test" or split == holdout_split(self.annotations)
+            views = [EVALUATION] if is_scored or recipe.cache.plain else []
+            if split != "test":
+                views += recipe.draws
+            if is_scored:
+                views += scan if split == "test" else recipe.extra_gaps + scan
+            yield from ((split, view) for view in views)
+
+    def table(self, split: Split, view: View) -> Actions:
+        """The rows of an array: the split's actions, or the points of its scan."""
+        actions = self.annotations.split(split)
+        if view.kind == "scan":
+            return self.recipe.window.scan_points(actions, view.number)
+        return actions
+
+    def clips(self, first_frame_ns: Mapping[str, int]) -> list[ClipId]:
+        """Every clip that is wanted, given when the videos that start late show a first frame."""
+        wanted = []
+        for split, view in self.arrays():
+            table = self.table(split, view)
+            rows = self.usable(table, view, first_frame_ns)
+            if split == "train" and view.kind in ("gap", "scan"):
+                held = holdout_rows(self.annotations, self.recipe.train.holdout)
+                rows &= table.in_videos(self.annotations.split(split).take(held).video_ids)
+            wanted += clip_ids(split, view, table, np.flatnonzero(rows).tolist())
+        return wanted
+
+    def usable(self, table: Actions, view: View, first_frame_ns: Mapping[str, int]) -> Mask:
+        """Whether each row has a clip in a view: it has a legal frame, and is not skipped."""
+        legal = self.recipe.window.has_frame(table, view, first_frame_ns)
+        return legal & ~table.in_videos(self.skipped_videos)
