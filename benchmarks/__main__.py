@@ -6,12 +6,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Setup, markdown
+from tapjepa.commands.formats import as_json_text
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.system.files import write_json
+from tapjepa.core.system.files import write_bytes
 from tapjepa.core.system.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
-LONG = ["projection", "extraction", "commands", "fusion", "study"]
+LONG = ["projection", "extraction", "commands", "scaling", "live"]
+LONG += ["history", "fusion", "salads", "study", "suturing"]
 
 
 def main() -> None:
@@ -23,13 +25,14 @@ def main() -> None:
         "--scratch", type=Path, default=Path(tempfile.gettempdir(), "tapjepa-bench")
     )
     parser.add_argument("--video", type=Path, help="a few seconds of 1080p footage to decode")
+    parser.add_argument("--jigsaws", type=Path, help="JIGSAWS's Suturing folder")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*SPEED, *LONG}:
         parser.error(f"no benchmark {unknown.pop()}")
 
     # As the command line does. Peers and baselines that run in this process gain from it too.
     reuse_freed_memory()
-    setup = Setup(arguments.device, arguments.scratch, arguments.video)
+    setup = Setup(arguments.device, arguments.scratch, arguments.video, arguments.jigsaws)
     results = {"hardware": setup.hardware()}
     print(results["hardware"])
     for name in arguments.names or SPEED:
@@ -41,7 +44,7 @@ def main() -> None:
             results[name] = [{"not run": str(error)}]
         print(markdown(results[name]), flush=True)
         if arguments.json:
-            write_json(arguments.json, results)
+            write_bytes(arguments.json, as_json_text(results).encode())
 
 
 if __name__ == "__main__":

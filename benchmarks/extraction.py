@@ -15,7 +15,7 @@ from benchmarks.footage import action_starts, looped_video
 from benchmarks.harness import Row, Setup
 from tapjepa.demo.dataset import write_csv
 from tapjepa.extract.backbone.architecture import Architecture, Stack
-from tapjepa.extract.backbone.tokenizer import batch_clips
+from tapjepa.extract.backbone.batches import batch_clips
 
 TINY = Architecture(Stack(32, 64, 1, 1), Stack(24, 48, 1, 1), False, False, 1, 32)
 TINY_HEADS = ["backbone.heads=1", "backbone.predictor_heads=1"]
@@ -63,7 +63,7 @@ def measure(setup: Setup) -> list[Row]:
     sets = [f"clip.frames={shape.frames}", f"clip.resolution={shape.resolution}"]
     stored, *_ = extract(setup, ARCHITECTURES[shape.model], seconds, sets)
     # The first batches pay for start-up, and the last is stored without waiting for another.
-    batch = batch_clips(shape.layout, setup.device)
+    batch = batch_clips(shape.layout, setup.device.type)
     steady = stored[2 * batch : -2 * batch]
     rate = (len(steady) - 1) / (steady[-1] - steady[0])
     rows = [

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ class Setup:
     scratch: Path
     """Inputs that are slow to make are kept here between runs."""
     video: Path | None = None
+    jigsaws: Path | None = None
 
     @property
     def device(self) -> torch.device:
@@ -42,6 +44,18 @@ class Setup:
     def hardware(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.on_gpu else platform.machine()
         return f"{name}, {cores()} cores, torch {torch.__version__}"
+
+
+def in_turn(timers: dict[str, Callable[[], float]], repeats: int = 3) -> dict[str, list[float]]:
+    """Each timer's results. They take turns, so that a drift in the machine's speed hits all."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(repeats)]
+    return {name: [results[name] for results in rounds] for name in timers}
+
+
+def ratio_range(above: list[float], below: list[float]) -> str:
+    """The least and the greatest ratio within a round."""
+    ratios = [a / b for a, b in zip(above, below, strict=True)]
+    return f"{min(ratios):.3g} to {max(ratios):.3g}"
 
 
 class Cost(NamedTuple):

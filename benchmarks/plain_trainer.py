@@ -1,8 +1,11 @@
 """The baseline: a plain eager trainer, as Meta's is described.
 
-Replicas run in a loop under autocast. Every self-attention block is checkpointed, and the
-cross-attention projects every token to keys and values.
+Replicas run in a loop under autocast. The cross-attention projects every token to keys and values.
+Meta checkpoints every self-attention block, which saves memory and costs a second forward pass.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapjepa.core.nn.block import Block
-from tapjepa.probe.model import Probe
+from tapjepa.probe.model import AttentiveProbe
 
 
 def plain_block(block: Block, x: Tensor) -> Tensor:
@@ -20,9 +23,10 @@ def plain_block(block: Block, x: Tensor) -> Tensor:
     return x + block.mlp(block.norm2(x))
 
 
-def plain_logits(probe: Probe, tokens: Tensor) -> list[Tensor]:
+def plain_logits(probe: AttentiveProbe, tokens: Tensor, checkpoints: bool) -> list[Tensor]:
     for block in probe.blocks:
-        tokens = checkpoint(plain_block, block, tokens, use_reentrant=False)
+        run = partial(checkpoint, plain_block, use_reentrant=False) if checkpoints else plain_block
+        tokens = run(block, tokens)
     last = probe.query_block
     queries = last.queries.expand(len(tokens), -1, -1)
     q = last.q(queries).unflatten(-1, (last.heads, -1)).transpose(1, 2)
@@ -39,12 +43,16 @@ def plain_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return ((0.25 * true + 0.75 * (1 - true)) * wrong**2 * entropy).sum()
 
 
-def plain_gradients(probe: Probe, tokens: Tensor, labels: Tensor) -> None:
-    with torch.autocast(tokens.device.type, torch.bfloat16):
-        loss = sum(plain_loss(logits, labels) for logits in plain_logits(probe, tokens))
+def plain_gradients(
+    probe: AttentiveProbe, tokens: Tensor, labels: Tensor, checkpoints: bool, autocast: Callable
+) -> None:
+    with autocast():
+        loss = sum(
+            plain_loss(logits, labels) for logits in plain_logits(probe, tokens, checkpoints)
+        )
     loss.backward()
 
 
-def plain_update(probe: Probe, optimiser: torch.optim.Optimizer) -> None:
+def plain_update(probe: AttentiveProbe, optimiser: torch.optim.Optimizer) -> None:
     nn.utils.clip_grad_norm_(probe.parameters(), 1.0)
     optimiser.step()

@@ -1,35 +1,52 @@
-"""PROJECTED device-hours of the 20-epoch job at ViT-G/384, from rates measured in this run."""
+"""The whole job at ViT-G/384: counted FLOPs and bytes, and on a GPU the PROJECTED hours."""
 
-from benchmarks.backbone import PAPER, our_rate, peer_rate
+from benchmarks.backbone import ARCHITECTURES, PAPER, our_rate, peer_rate
 from benchmarks.harness import Row, Setup
-from benchmarks.training import our_seconds, plain_seconds
+from benchmarks.training import WIDTH, our_seconds, plain_flops, plain_seconds
+from tapjepa.commands.job_cost import JobCost
+from tapjepa.core.data.folder import read_annotations
+from tapjepa.core.recipe_files import load_recipe
+from tapjepa.core.store.request import Request
+from tapjepa.extract.backbone.cost import clip_flops
+from tapjepa.extract.plan import Plan
 
-EPOCHS, REPLICAS, DRAWS = 20, 8, 4
-TRAIN, VALIDATION, TEST = 67_217, 9_668, 13_092
-HELD_OUT = round(0.15 * VALIDATION)
-
-
-def hours(backbone_clips: int, backbone_rate: float, probe_seconds: tuple[float, float]) -> float:
-    training, scoring = probe_seconds
-    epoch = (TRAIN + VALIDATION - HELD_OUT) * training + (HELD_OUT + TEST) * scoring
-    return (backbone_clips / backbone_rate + EPOCHS * REPLICAS * epoch) / 3600
+REPLICAS = 8
 
 
 def measure(setup: Setup) -> list[Row]:
-    # The baseline is spared the backbone on the test clips in all but the 9 fused epochs.
-    every_epoch = EPOCHS * (TRAIN + VALIDATION) + 9 * TEST
-    once = DRAWS * (TRAIN + VALIDATION) + VALIDATION + TEST
-    baseline = hours(every_epoch, peer_rate(setup, PAPER), plain_seconds(setup, "full"))
-    jobs = {"baseline: the backbone in every epoch": (baseline, peer_rate(setup, PAPER))}
-    for name in ("full", "compact"):
-        rate = our_rate(setup, PAPER)
-        jobs[name] = hours(once, rate, our_seconds(setup, name)), rate
-    return [
-        {
-            "job": name,
-            "backbone, s a clip": 1 / rate,
-            "projected hours": total,
-            "baseline / this": round(baseline / total, 1),
-        }
-        for name, (total, rate) in jobs.items()
+    annotations = read_annotations(setup.shared("data/annotations"))
+    plans = {
+        name: Plan.of(setup.scratch / "nowhere", Request(load_recipe(name), annotations), WIDTH)
+        for name in ("full", "compact", "light")
+    }
+    costs = {name: JobCost.of(plan) for name, plan in plans.items()}
+    # Meta's loop is charged for its training clips alone, and for none of its scoring.
+    trained = costs["full"].trained_clips
+    backbone = trained * clip_flops(ARCHITECTURES["ViT-G"], PAPER.frames, PAPER.resolution)
+    probes = trained * REPLICAS * plain_flops(setup, "full", checkpoints=True)[0]
+    rows = [
+        {"job": "Meta's loop", "backbone, EFLOP": backbone / 1e18, "probes, EFLOP": probes / 1e18}
     ]
+    if setup.on_gpu:
+        seconds = trained * (
+            1 / peer_rate(setup, PAPER) + REPLICAS * plain_seconds(setup, "full")[0]
+        )
+        rows[0]["projected hours"] = seconds / 3600
+    for name, cost in costs.items():
+        row = {
+            "job": f"`{name}`",
+            "backbone, EFLOP": cost.extraction_flops / 1e18,
+            "probes, EFLOP": cost.training_flops / 1e18,
+            "times fewer": round(
+                (backbone + probes) / (cost.extraction_flops + cost.training_flops), 1
+            ),
+            "store, TB": plans[name].needed_bytes / 1e12,
+        }
+        if setup.on_gpu:
+            training, scoring = our_seconds(setup, name)
+            seconds = REPLICAS * (cost.trained_clips * training + cost.scored_clips * scoring)
+            row["projected hours"] = (
+                seconds + len(plans[name].pending) / our_rate(setup, PAPER)
+            ) / 3600
+        rows.append(row)
+    return rows

@@ -7,43 +7,47 @@ import numpy as np
 import torch
 
 from tapjepa.core.data.annotations import Actions, Annotations
-from tapjepa.core.data.windows import SECOND_NS, View, gap_ns, instants_ns
+from tapjepa.core.data.labels import LabelSpace
+from tapjepa.core.data.windows import SECOND_NS, ClipId
 from tapjepa.core.nn.codec import encode
 from tapjepa.core.recipe import Recipe
+from tapjepa.core.store import lineage
+from tapjepa.core.store.editing import open_for_writing, record_sources
+from tapjepa.core.store.header import Origin
 from tapjepa.core.store.layout import Layout
-from tapjepa.core.store.tokens import TokenStore, pending_views
-from tapjepa.core.store.work import Work, clip_settings
+from tapjepa.core.store.request import Request
+from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.system.console import progress
 
 
 def fill_store(
-    root: Path,
-    annotations: Annotations,
-    recipe: Recipe,
-    layout: Layout,
-    tokens_of: Callable[[View], torch.Tensor],
+    root: Path, request: Request, layout: Layout, tokens_of: Callable[[ClipId], torch.Tensor]
 ) -> TokenStore:
-    work = Work(root, recipe, annotations, [], frozenset())
-    store = TokenStore.create(work, layout, clip_settings(recipe) | {"derived_from": None})
-    views = pending_views(work)
-    with progress("Writing tokens", len(views), "clip") as bar:
-        for view in views:
-            gap = gap_ns(recipe.cache.seed, view.narration_id, view.draw)
-            times = [
-                max(0, ns) / SECOND_NS for ns in instants_ns(view.start_ns - gap, layout.frames)
-            ]
-            provenance = layout.provenance_bytes(view, gap / SECOND_NS, times, 0, False)
-            encoded = encode(tokens_of(view)[None], layout)[0].numpy()
-            store.write(view, np.concatenate([encoded, provenance]))
+    """A store with these tokens [N, D] for each clip. One that is there already is completed."""
+    fingerprint = lineage.token_settings(request.recipe) | {"derived_from": None}
+    store, window = open_for_writing(root, request, [], layout, fingerprint), request.recipe.window
+    videos = request.annotations.video_ids
+    record_sources(store, {video: Origin(content_id=video, kind="none") for video in videos}, ())
+    clips = store.pending(request)
+    with progress("Writing tokens", len(clips), "clip") as bar:
+        for clip in clips:
+            cutoff = window.cutoff_ns(clip)
+            times = [max(0, ns) / SECOND_NS for ns in window.instants_ns(cutoff)]
+            gap = (clip.start_ns - cutoff) / SECOND_NS
+            provenance = layout.provenance_bytes(clip, gap, times, 0, False)
+            encoded = encode(tokens_of(clip)[None], layout)[0].numpy()
+            store.write(clip, np.concatenate([encoded, provenance]))
             bar.update()
     return store
 
 
 def random_store(root: Path, recipe: Recipe, width: int, clips: int) -> TokenStore:
+    """Training actions with one view each, and the same noise in all."""
     ids, labels = [f"a{index:06}" for index in range(clips)], np.arange(clips) % 50
-    actions = Actions(ids, ids, ids, np.full(clips, 9 * SECOND_NS), labels, labels)
+    times = np.full(clips, 9 * SECOND_NS)
+    actions = Actions(ids, ids, ids, times, times, {"verb": labels, "noun": labels})
     names = list(map(str, range(50)))
-    annotations = Annotations({"train": actions}, names, names, [], [], [], {})
-    layout = Layout.of(recipe := recipe.with_sets(["cache.draws=1"]), width)
+    annotations = Annotations({"train": actions}, LabelSpace({"verb": names, "noun": names}))
+    layout = Layout.of(recipe := recipe.with_sets(["cache.draws=0"]), width)
     tokens = torch.randn(layout.tokens, width)
-    return fill_store(root, annotations, recipe, layout, lambda _: tokens)
+    return fill_store(root, Request(recipe, annotations), layout, lambda _: tokens)

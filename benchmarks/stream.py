@@ -6,11 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 import zarr
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row, Setup, command_cost
 from benchmarks.stores import random_store
-from tapjepa.core.recipe import load_recipe
-from tapjepa.core.store.runs import Run
+from tapjepa import TokenDataset
+from tapjepa.core.nn.codec import decode
+from tapjepa.core.recipe_files import load_recipe
+from tapjepa.core.store.replicas import EpochEntry
+from tapjepa.core.store.runs import open_runs
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.probe.stream import TokenStream
 from tapjepa.probe.timing import seconds_of
@@ -20,30 +24,42 @@ CPU, WIDTH, BATCH = torch.device("cpu"), 1664, 16
 
 def read_rates(store: TokenStore) -> Row:
     """Raw reads and zarr get as many threads as the stream has."""
-    views = store.stored_views("train", 0)
-    views = [views[index] for index in np.random.default_rng(0).permutation(len(views))]
-    batches = [views[start : start + BATCH] for start in range(0, len(views), BATCH)]
+    clips = store.stored_clips()
+    clips = [clips[index] for index in np.random.default_rng(0).permutation(len(clips))]
+    batches = [clips[start : start + BATCH] for start in range(0, len(clips), BATCH)]
     stream = TokenStream(store, CPU, BATCH, keep=False)
-    array, buffer = zarr.open(store.path, mode="r")["train/draw0"], store.layout.buffer(2 * BATCH)
+    array, buffer = (
+        zarr.open(store.path, mode="r")["train/evaluation"],
+        store.layout.buffer(2 * BATCH),
+    )
 
     def read_raw(index: int) -> None:
-        with store.chunk_path(views[index]).open("rb", buffering=0) as file:
+        with store.chunk_path(clips[index]).open("rb", buffering=0) as file:
             file.readinto(buffer[index % len(buffer)])
 
     def read_zarr(index: int) -> None:
-        array[views[index].row]
+        array[clips[index].row]
 
+    def decode_stream() -> None:
+        for records in stream.batches(batches):
+            for record in records.split(1):
+                decode(record, store.layout)
+
+    loader = DataLoader(TokenDataset(store.work.root, "train"), batch_size=4, shuffle=True)
     with ThreadPoolExecutor(store.reading_threads()) as threads:
         ways = {
             "stream": lambda: list(stream.batches(batches)),
-            "raw": lambda: list(threads.map(read_raw, range(len(views)))),
-            "zarr": lambda: list(threads.map(read_zarr, range(len(views)))),
+            "raw": lambda: list(threads.map(read_raw, range(len(clips)))),
+            "zarr": lambda: list(threads.map(read_zarr, range(len(clips)))),
+            "decoded stream": decode_stream,
+            "DataLoader": lambda: sum(1 for _ in loader),
         }
-        gigabytes = len(views) * store.layout.dtype.itemsize / 1e9
+        gigabytes = len(clips) * store.layout.dtype.itemsize / 1e9
         rates = {name: gigabytes / seconds_of(way, CPU, 5) for name, way in ways.items()}
     return {f"{name}, GB/s": round(rate, 1) for name, rate in rates.items()} | {
         "stream / raw": f"{rates['stream'] / rates['raw']:.0%}",
         "stream / zarr": round(rates["stream"] / rates["zarr"], 1),
+        "DataLoader / decoded stream": round(rates["DataLoader"] / rates["decoded stream"], 2),
     }
 
 
@@ -52,8 +68,8 @@ def train(setup: Setup, store: TokenStore, *sets: str) -> Row:
     sets = (f"train.batch_clips={BATCH}", "train.epochs=1", "probe.replicas=1", *sets)
     options = [f"--work={store.work.root}", f"--device={setup.device_name}", "--cache-gb=0"]
     cost = command_cost("train-probes", *options, *(f"--set={setting}" for setting in sets))
-    (epoch,) = Run.open(store.work, "default").log(0, "epochs")
-    waiting = f"{epoch['waited_seconds'] / epoch['seconds']:.1%}"
+    (epoch,) = open_runs(store.work.root, ["default"])[0].replica(0).log(EpochEntry)
+    waiting = f"{epoch.waited_seconds / epoch.seconds:.1%}"
     return {"waiting": waiting, "peak GB": round(cost.peak_gb, 2)}
 
 

@@ -1,188 +1,183 @@
-"""What each saving costs in accuracy, with real ViT-L tokens. Both datasets stand in for EK-100."""
+"""What each saving costs in accuracy, with real ViT-L tokens. The datasets stand in for EK-100."""
 
-import csv
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-import av
 import numpy as np
+import torch
 
 from benchmarks.harness import Row, Setup
+from benchmarks.stores import fill_store
+from benchmarks.study_chart import draw_study
+from benchmarks.study_data import suturing_folds, ucf9
 from tapjepa.commands.compact import compact
-from tapjepa.core.data.annotation_files import read_annotations
-from tapjepa.core.data.annotations import Actions, Annotations
-from tapjepa.core.data.classes import field_labels
-from tapjepa.core.data.windows import SECOND_NS
-from tapjepa.core.recipe import FIELDS, load_recipe
-from tapjepa.core.scoring.objectives import log_probability
-from tapjepa.core.store.layout import Layout
-from tapjepa.core.store.runs import Run
+from tapjepa.commands.job_cost import JobCost
+from tapjepa.core.data.folder import read_annotations
+from tapjepa.core.data.windows import EVALUATION, ClipId
+from tapjepa.core.nn.codec import decode
+from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.request import Request
+from tapjepa.core.store.runs import TEST, Run
+from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
-from tapjepa.demo.dataset import render_dataset
-from tapjepa.demo.video import write_video
-from tapjepa.extract import run as extraction
-from tapjepa.fuse.ensemble import Ensemble
-from tapjepa.fuse.holdout import members_of
+from tapjepa.core.system.console import say
+from tapjepa.extract.plan import Plan
+from tapjepa.fuse.fusion import Fusion
+from tapjepa.fuse.members import Selection
 from tapjepa.probe import train as training
 
 SEEDS = 3
-SHOTS = 8
-COMPACT_RATIO = 1280 / 9792
-CLIPS = ["clip.frames=16", "cache.bits=16"]
-PROBES = [
-    "probe.replicas=1",
-    "probe.width=64",
-    "probe.blocks=4",
-    "train.batch_clips=16",
-    "train.learning_rate=5e-3",
-    "cache.draws=1",
-]
-REFERENCE = "16 bits, all tokens, 1 draw, 4 blocks, mask token 0"
+"""Each replica is one: they are scored apart."""
+COMMON = {"probe.replicas": SEEDS, "train.holdout": 0, "cache.draws": 2, "train.plain_epochs": 0.5}
+REFERENCE = "plain + 2 draws, 8 bits, 1 block"
+DEEP, LIGHT = "4 blocks, as in `full`", "plain + 1 draw, 4 bits, as in `light`"
 
 
-class Dataset(NamedTuple):
-    """The test split keeps its labels, which only this study reads."""
+class Arm(NamedTuple):
+    """How an arm differs from the reference: in its run, and in its store."""
 
-    videos: Path
-    annotations: Annotations
-    draws: int
-
-
-def rendered(setup: Setup) -> Dataset:
-    folder = setup.scratch / "study" / "rendered" / "data"
-    render_dataset(folder, {"train": 10, "validation": 12})
-    annotations = read_annotations(folder / "annotations")
-    splits = {"train": annotations.split("train"), "test": annotations.split("validation")}
-    return Dataset(folder, replace(annotations, splits=splits), draws=4)
+    run: dict[str, object] = {}  # noqa: RUF012
+    store: dict[str, object] = {}  # noqa: RUF012
+    kept_channels: float = 1.0
 
 
-def ucf9(setup: Setup) -> Dataset:
-    """The verb is the direction of playback and the noun is the class, with few shots of each."""
-    source, folder = setup.shared("data/ucf9"), setup.scratch / "study" / "ucf9" / "data"
-    with (source / "labels.csv").open() as file:
-        clips = list(csv.DictReader(file))
-    names = sorted({clip["label"] for clip in clips})
-    chosen = {"train": [], "test": [clip for clip in clips if clip["split"] == "test"]}
-    for name in names:
-        groups = {c["group"]: c for c in clips if (c["label"], c["split"]) == (name, "train")}
-        chosen["train"] += list(groups.values())[:SHOTS]
-
-    splits = {}
-    for split, some in chosen.items():
-        rows = []
-        for clip in some:
-            with av.open(source / "videos" / clip["file"]) as container:
-                frames = [frame.to_image() for frame in container.decode(video=0)]
-            for verb, played in enumerate((frames, frames[::-1])):
-                video = f"{Path(clip['file']).stem}_{verb}"
-                if not (path := folder / f"{video}.mp4").exists():
-                    write_video(path, played, frames[0].size, fps=25)
-                group, start = f"{clip['label']}{clip['group']}", len(frames) * SECOND_NS // 25
-                rows.append((video, video, group, start, verb, names.index(clip["label"])))
-        columns = list(map(list, zip(*sorted(rows), strict=True)))
-        splits[split] = Actions(*columns[:3], *map(np.array, columns[3:]))
-    return Dataset(folder, Annotations(splits, ["forward", "back"], names, [], [], [], {}), draws=1)
+ARMS = {
+    REFERENCE: Arm(),
+    "4 draws, no plain view": Arm({"cache.draws": 4, "cache.plain": False}),
+    "plain + 4 draws": Arm({"cache.draws": 4}),
+    "plain + 1 draw": Arm({"cache.draws": 1}),
+    "plain alone": Arm({"cache.draws": 0}),
+    "plain in 1/4 of the epochs": Arm({"train.plain_epochs": 0.25}),
+    "plain in 3/4 of the epochs": Arm({"train.plain_epochs": 0.75}),
+    "4 bits": Arm(store={"cache.bits": 4}),
+    "pooled to 1/8, as in `compact`": Arm(store={"cache.max_tokens": 24}),
+    "1/8 of the channels": Arm(kept_channels=1 / 8),
+    "75% token dropout": Arm({"train.token_dropout": 0.75}),
+    "a probe 1/4 as wide": Arm({"probe.width": 32}),
+    "a probe as wide as the tokens": Arm(
+        {"probe.width": 0, "probe.heads": 16, "train.learning_rate": 3e-4}
+    ),
+    DEEP: Arm({"probe.blocks": 4}),
+    LIGHT: Arm({"cache.draws": 1}, {"cache.bits": 4}),
+}
 
 
-def arms(dataset: Dataset, setup: Setup) -> dict[str, tuple[Work, list[str]]]:
-    """For each arm, its store and its training settings. Arms differ from the first in one way."""
-    home = dataset.videos.parent
-
-    def extracted(name: str, *sets: str) -> Work:
-        recipe = load_recipe("demo").with_sets([*CLIPS, *sets])
-        work = Work(home / name, recipe, dataset.annotations, [dataset.videos], frozenset())
-        extraction.extract(work, extraction.Options(device=setup.device_name))
-        return Work.open(work.root)
-
-    whole = extracted("whole", f"cache.draws={dataset.draws}")
-
-    def derived(name: str, *sets: str) -> tuple[Work, list[str]]:
-        compact(whole, home / name, ["cache.draws=1", *sets])
-        return Work.open(home / name), []
-
-    few = f"cache.max_tokens={int(Layout.of(whole.recipe, 1024).tokens * COMPACT_RATIO)}"
-    chosen = {
-        REFERENCE: (whole, []),
-        "8 bits": derived("8-bits", "cache.max_tokens=0"),
-        "4 bits": derived("4-bits", "cache.max_tokens=0", "cache.bits=4"),
-        **{
-            f"`{pooling}` pooling, 8 bits": derived(pooling, few, f"cache.pooling={pooling}")
-            for pooling in ("space", "time", "even")
-        },
-        "1 block": (whole, ["probe.blocks=1"]),
-        "mask token 1": (extracted("mask-1", "backbone.mask_token=1"), []),
-    }
-    if dataset.draws > 1:
-        chosen[f"{dataset.draws} draws"] = (whole, [f"cache.draws={dataset.draws}"])
-    return chosen
+def slug(settings: dict[str, object]) -> str:
+    return "+".join(f"{key.split('.')[1]}={value}" for key, value in settings.items()) or "default"
 
 
-def outcomes(run: Run) -> np.ndarray:
-    """[measure, clip]: top-1 for each field in percent, then the action's log-loss.
+def as_sets(settings: dict[str, object]) -> list[str]:
+    return [f"{key}={str(value).lower()}" for key, value in settings.items()]
+
+
+def store_of(whole: Work, arm: Arm) -> Work:
+    if arm.kept_channels < 1:
+        return narrowed(whole, arm.kept_channels)
+    if not arm.store:
+        return whole
+    root = whole.root.with_name(slug(arm.store))
+    compact(whole.root, root, as_sets({"cache.max_tokens": 0, "cache.draws": 2} | arm.store))
+    return Work.open(root)
+
+
+def narrowed(whole: Work, fraction: float) -> Work:
+    """Every token, projected on the principal components of the first training clips."""
+    store = TokenStore(whole)
+    buffer, width = store.layout.buffer(1), round(store.layout.width * fraction)
+
+    def tokens_of(clip: ClipId) -> torch.Tensor:
+        store.read_into(clip, buffer[0])
+        return decode(torch.from_numpy(buffer), store.layout)[0]
+
+    plain = [c for c in store.stored_clips() if (c.split, c.view) == ("train", EVALUATION)]
+    sample = torch.cat([tokens_of(clip) for clip in plain[:: max(1, len(plain) // 64)]])
+    basis = torch.linalg.eigh(sample.T.cov())[1][:, -width:]
+    request = replace(whole.request, recipe=whole.recipe.updated({"cache.draws": 2}))
+    layout, root = replace(store.layout, width=width), whole.root.with_name(f"channels={width}")
+    return fill_store(
+        root, request, layout, lambda clip: (tokens_of(clip) - sample.mean(0)) @ basis
+    ).work
+
+
+def outcomes(run: Run) -> tuple[np.ndarray, list[str]]:
+    """[measure, seed, clip]: the action's top-1 and log-loss; and each clip's related group.
 
     Clips whose action never occurs in training are left out.
     """
-    actions, classes = run.actions("test"), run.classes
-    rows = known_rows(run)
-    ensemble = Ensemble([members_of(run, "test", run.recipe.fusion, rows)])
-    fused = ensemble.fuse(np.arange(len(rows)), ensemble.mixtures(run.recipe.fusion))
-    log_p, labels = (
-        classes.by_field(log_probability(fused)),
-        field_labels(actions.verbs, actions.nouns),
-    )
-    true = {field: classes.columns(field, labels[field][rows]) for field in FIELDS}
-    top_1 = [100.0 * (log_p[field].argmax(axis=1) == true[field]) for field in FIELDS]
-    action = log_p["action"] - np.logaddexp.reduce(log_p["action"], axis=1, keepdims=True)
-    return np.stack([*top_1, -action[np.arange(len(rows)), true["action"]]])
+    actions, found = run.table(TEST), []
+    true = run.classes.columns("action", actions.labels["action"])
+    for replica in run.replica_numbers:
+        selection = Selection.of(run, run.recipe.fusion)._replace(replicas=[replica])
+        ensemble = Fusion([run], run.recipe.fusion, [selection]).ensemble(TEST)
+        fused = ensemble.fuse(np.arange(len(actions)), ensemble.mixtures(run.recipe.fusion))
+        is_scored = ~np.isnan(fused[:, 0]) & (true >= 0) & (run.classes.counts["action"][true] > 0)
+        log_p = run.classes.by_field(ensemble.objective.log_probability(fused[is_scored]))["action"]
+        log_p -= np.logaddexp.reduce(log_p, axis=1, keepdims=True)
+        own = true[is_scored]
+        found.append([100.0 * (log_p.argmax(axis=1) == own), -log_p[np.arange(len(own)), own]])
+    scored = actions.take(np.flatnonzero(is_scored))
+    related = scored.participant_ids if run.classes.pairs else scored.video_ids
+    return np.stack(found, axis=1), related
 
 
-def known_rows(run: Run) -> np.ndarray:
-    actions = run.actions("test")
-    pairs = field_labels(actions.verbs, actions.nouns)["action"]
-    return np.flatnonzero(run.classes.columns("action", pairs) >= 0)
-
-
-def paired(differences: np.ndarray, groups: np.ndarray, digits: int) -> str:
+def paired(differences: np.ndarray, groups: list[str]) -> tuple[float, float, float]:
     """The mean of differences [seed, clip], with a 95% bootstrap over seeds and groups of clips."""
-    rng, (seeds, _), count = np.random.default_rng(0), differences.shape, groups.max() + 1
+    rng, group = np.random.default_rng(0), np.unique(groups, return_inverse=True)[1]
+    seeds, count = len(differences), group.max() + 1
     by_seed = rng.multinomial(seeds, np.full(seeds, 1 / seeds), 2000) / seeds
-    by_clip = rng.multinomial(count, np.full(count, 1 / count), 2000)[:, groups]
+    by_clip = rng.multinomial(count, np.full(count, 1 / count), 2000)[:, group]
     means = ((by_seed @ differences) * by_clip).sum(axis=1) / by_clip.sum(axis=1)
-    low, high = np.percentile(means, [2.5, 97.5])
-    return f"{differences.mean():+.{digits}f} [{low:+.{digits}f}, {high:+.{digits}f}]"
+    return differences.mean(), *np.percentile(means, [2.5, 97.5])
+
+
+def cost_on_ek100(setup: Setup, arm: Arm) -> tuple[float, float]:
+    """The EFLOP and TB of the same choices with ViT-G and one block as wide as its tokens."""
+    settings = {"probe.blocks": 1, "cache.draws": 2} | arm.run | arm.store
+    settings |= {"cache.max_tokens": 1280} if "cache.max_tokens" in settings else {}
+    settings |= {"probe.width": 416} if settings.get("probe.width") else {}
+    request = Request(
+        Recipe().updated(settings), read_annotations(setup.shared("data/annotations"))
+    )
+    plan = Plan.of(setup.scratch / "nowhere", request, round(1664 * arm.kept_channels))
+    cost = JobCost.of(plan)
+    return (cost.extraction_flops + cost.training_flops) / 1e18, plan.needed_bytes / 1e12
+
+
+def study(setup: Setup, name: str, folds: list[Work]) -> list[Row]:
+    options, results, rows = training.Options(setup.device_name, compiled=False), {}, []
+
+    def changes(arm: str, against: str) -> Row:
+        top1, loss = (paired(some, groups) for some in results[arm] - results[against])
+        return {
+            "change": "{:+.1f} [{:+.1f}, {:+.1f}]".format(*top1),
+            "change in log-loss": "{:+.2f} [{:+.2f}, {:+.2f}]".format(*loss),
+        }
+
+    for arm_name, arm in ARMS.items():
+        if arm.run.get("cache.draws", 0) > folds[0].recipe.cache.draws:
+            continue
+        sets = as_sets(COMMON | arm.run)
+        runs = [
+            training.train_probes(store_of(w, arm), slug(arm.run), sets, options) for w in folds
+        ]
+        found, related = zip(*map(outcomes, runs), strict=True)
+        results[arm_name], groups = (
+            np.concatenate(found, axis=2),
+            [g for some in related for g in some],
+        )
+        top1, loss = results[arm_name].mean(axis=(1, 2))
+        flops, size = cost_on_ek100(setup, arm)
+        row = {"data": name, "arm": arm_name, "EFLOP": round(flops, 1), "TB": round(size, 2)}
+        row |= {"top-1": round(top1, 1), "log-loss": round(loss, 2)}
+        rows.append(row | (changes(arm_name, REFERENCE) if arm_name != REFERENCE else {}))
+        say(str(rows[-1]))
+    return [
+        *rows,
+        {"data": name, "arm": "`light`'s choices against `full`'s"} | changes(LIGHT, DEEP),
+    ]
 
 
 def measure(setup: Setup) -> list[Row]:
-    rows = []
-    for name, dataset in {"rendered": rendered(setup), "ucf9": ucf9(setup)}.items():
-        results = {}
-        for arm, (work, sets) in arms(dataset, setup).items():
-            runs = [
-                training.train_probes(
-                    work,
-                    "-".join([f"seed{seed}", *sets]),
-                    [*PROBES, *sets, f"train.seed={seed}"],
-                    training.Options(device=setup.device_name, compiled=False),
-                )
-                for seed in range(SEEDS)
-            ]
-            results[arm] = np.stack([outcomes(run) for run in runs], axis=1)
-            actions = runs[0].actions("test").take(known_rows(runs[0]))
-            related = actions.participant_ids if name == "ucf9" else actions.video_ids
-            groups = np.unique(related, return_inverse=True)[1]
-            verb, noun, action, loss = results[arm].mean(axis=(1, 2))
-            *_, top_1_change, loss_change = results[arm] - results[REFERENCE]
-            rows.append(
-                {
-                    "data": name,
-                    "arm": arm,
-                    "verb top-1": round(verb, 1),
-                    "noun top-1": round(noun, 1),
-                    "action top-1": round(action, 1),
-                    "change": paired(top_1_change, groups, 1),
-                    "action log-loss": round(loss, 3),
-                    "change in log-loss": paired(loss_change, groups, 3),
-                }
-            )
-    return rows
+    suturing = study(setup, "suturing", suturing_folds(setup))
+    draw_study(suturing[:-1], setup.scratch / "study.png")
+    return suturing + study(setup, "ucf9", ucf9(setup))

@@ -1,70 +1,129 @@
-"""One replica's training time a clip at ViT-G's width, in bf16, against a plain eager trainer."""
+"""One replica's training time a clip at ViT-G's width, against a plain eager trainer."""
 
 import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from statistics import median
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import Row, Setup
+from benchmarks.harness import Row, Setup, in_turn, ratio_range
 from benchmarks.plain_trainer import plain_gradients, plain_logits, plain_update
-from tapjepa.core.data.classes import Classes
-from tapjepa.core.recipe import Recipe, load_recipe
+from tapjepa.core.data.labels import Classes, LabelSpace
+from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.layout import Layout
-from tapjepa.probe.model import Probe
-from tapjepa.probe.step import Engine
-from tapjepa.probe.timing import clip_seconds, seconds_of
+from tapjepa.probe.cost import ProbeShape
+from tapjepa.probe.model import AttentiveProbe
+from tapjepa.probe.replica import Replica
+from tapjepa.probe.runner import ProbeRunner
+from tapjepa.probe.step import Stepper
+from tapjepa.probe.timing import clip_seconds, random_batch, seconds_of
 
 WIDTH = 1664
-CLASSES = Classes.count(*np.divmod(np.arange(3806), 300), 97, 300)
+CLASSES = Classes.count(
+    LabelSpace({"verb": [""] * 97, "noun": [""] * 300}),
+    dict(zip(("verb", "noun"), np.divmod(np.arange(3806), 300), strict=True)),
+)
 
 
-def recipe_of(setup: Setup, name: str, *sets: str) -> Recipe:
+def runner_of(setup: Setup, name: str) -> ProbeRunner:
     """On a GPU the micro-batch leaves room for 8 replicas, though one is timed."""
-    replicas = f"probe.replicas={8 if setup.on_gpu else 1}"
-    return load_recipe(name).with_sets(["train.precision=bf16", replicas, *sets])
+    recipe = load_recipe(name).updated({"probe.replicas": 8 if setup.on_gpu else 1})
+    return ProbeRunner(ProbeShape(recipe, Layout.of(recipe, WIDTH), CLASSES), setup.device)
 
 
-@functools.cache
-def our_seconds(setup: Setup, name: str, *sets: str) -> tuple[float, float]:
-    """To train on a clip from its 8-bit record, and to score it."""
-    recipe = recipe_of(setup, name, *sets)
-    return clip_seconds(recipe, Layout.of(recipe, WIDTH), CLASSES, setup.device, None)
+def stepper_of(runner: ProbeRunner) -> Stepper:
+    recipe = runner.shape.recipe
+    turns = runner.budget(128).turns(list(range(recipe.probe.replicas)), runner.device_bytes)
+    return Stepper(runner, len(turns[0]), recipe.train.batch_clips)
 
 
-@functools.cache
-def plain_seconds(setup: Setup, name: str) -> tuple[float, float]:
-    """The same from fp32 tokens on the device, in micro-batches of our size."""
-    recipe, device = recipe_of(setup, name), setup.device
-    layout = Layout.of(recipe, WIDTH)
-    clips = Engine(recipe, layout, CLASSES, device, recipe.probe.replicas, False).micro.clips
+def per_clip(step: Callable[[], object], update: Callable[[], object], clips: int, device) -> float:
+    """The time of a clip's gradients, and 1/128 of an update. `step` includes a whole update."""
+    whole, updating = seconds_of(step, device, 1), seconds_of(update, device, 1)
+    return (whole - updating) / clips + updating / 128
+
+
+def our_timer(setup: Setup, name: str) -> Callable[[], float]:
+    """From a clip's stored record."""
+    runner = runner_of(setup, name)
+    stepper, replica = stepper_of(runner), Replica(0, runner)
+    batch = random_batch(runner.shape, stepper.micro.clips, setup.device)
+    step, update = partial(stepper.step, [replica], batch, 0.0), partial(replica.update, 0.0)
+    (step if setup.on_gpu else update)()
+    return partial(per_clip, step, update, stepper.micro.clips, setup.device)
+
+
+def plain_inputs(runner: ProbeRunner, clips: int, device: torch.device) -> tuple:
+    shape = runner.shape
     with device:
-        probe = Probe(recipe.probe, WIDTH, CLASSES.sizes)
-        tokens, labels = torch.randn(clips, layout.tokens, WIDTH), torch.zeros(clips, dtype=int)
-    optimiser = torch.optim.AdamW(probe.parameters(), lr=0)
-    gradients = seconds_of(lambda: plain_gradients(probe, tokens, labels), device)
-    update = seconds_of(lambda: plain_update(probe, optimiser), device)
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
-        scoring = seconds_of(lambda: plain_logits(probe, tokens), device)
-    return gradients / clips + update / recipe.train.batch_clips, scoring / clips
+        probe = AttentiveProbe(shape.recipe.probe, WIDTH, shape.sizes)
+        return probe, torch.randn(clips, shape.stored.tokens, WIDTH), torch.zeros(clips, dtype=int)
+
+
+def plain_timer(setup: Setup, name: str, checkpoints: bool) -> Callable[[], float]:
+    """From fp32 tokens on the device, in micro-batches of our size and in our precision."""
+    runner = runner_of(setup, name)
+    clips = stepper_of(runner).micro.clips
+    probe, tokens, labels = plain_inputs(runner, clips, setup.device)
+    update = partial(plain_update, probe, torch.optim.AdamW(probe.parameters(), lr=0))
+
+    def step(length: int | None = None) -> None:
+        plain_gradients(probe, tokens[:, :length], labels, checkpoints, runner.autocast)
+        update()
+
+    step(None if setup.on_gpu else 8)
+    return partial(per_clip, step, update, clips, setup.device)
+
+
+def plain_flops(setup: Setup, name: str, checkpoints: bool) -> tuple[float, float]:
+    """The baseline's counted FLOPs to train on a clip, and to score one."""
+    probe, tokens, labels = plain_inputs(runner_of(setup, name), 1, torch.device("meta"))
+    with FlopCounterMode(display=False) as training:
+        plain_gradients(probe, tokens, labels, checkpoints, nullcontext)
+    with FlopCounterMode(display=False) as scoring:
+        plain_logits(probe, tokens, False)
+    return training.get_total_flops(), scoring.get_total_flops()
+
+
+@functools.cache
+def our_seconds(setup: Setup, name: str) -> tuple[float, float]:
+    """To train on a clip, and to score it."""
+    return clip_seconds(runner_of(setup, name), None)
+
+
+def plain_seconds(setup: Setup, name: str) -> tuple[float, float]:
+    runner = runner_of(setup, name)
+    probe, tokens, _ = plain_inputs(runner, stepper_of(runner).micro.clips, setup.device)
+    with torch.no_grad(), runner.autocast():
+        scoring = seconds_of(lambda: plain_logits(probe, tokens, False), setup.device)
+    return plain_timer(setup, name, checkpoints=True)(), scoring / len(tokens)
 
 
 def measure(setup: Setup) -> list[Row]:
-    comparisons = [
-        ("full", ["full"]),
-        ("compact", ["compact"]),
-        ("full", ["compact"]),
-        ("full", ["compact", "probe.blocks=1"]),
-    ]
-    rows = []
-    for theirs, ours in comparisons:
-        baseline, seconds = plain_seconds(setup, theirs)[0], our_seconds(setup, *ours)[0]
-        rows.append(
+    rows, baselines = [], {"checkpointed, as Meta's": True, "not checkpointed": False}
+    for name in ("light", "compact", "full"):
+        shape = runner_of(setup, name).shape
+        kinds = {k: v for k, v in baselines.items() if shape.recipe.probe.blocks > 1 or not v}
+        timers = {
+            kind: plain_timer(setup, name, checkpoints) for kind, checkpoints in kinds.items()
+        }
+        is_slow = name == "full" and not setup.on_gpu
+        times = in_turn(timers | {"ours": our_timer(setup, name)}, repeats=2 if is_slow else 3)
+        rows += [
             {
-                "baseline's tokens": theirs,
-                "ours": ", ".join(ours),
-                "baseline, ms": 1000 * baseline,
-                "ours, ms": 1000 * seconds,
-                "baseline / ours": round(baseline / seconds, 2),
+                "recipe": f"`{name}`, {runner_of(setup, name).precision}",
+                "baseline": kind,
+                "baseline, ms": 1000 * median(times[kind]),
+                "ours, ms": 1000 * median(times["ours"]),
+                "baseline / ours": ratio_range(times[kind], times["ours"]),
+                "the same in counted FLOPs": round(
+                    plain_flops(setup, name, checkpoints)[0] / shape.training_flops, 2
+                ),
             }
-        )
+            for kind, checkpoints in kinds.items()
+        ]
     return rows
