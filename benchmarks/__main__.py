@@ -13,7 +13,7 @@ from tapjepa.core.system.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
 LONG = ["projection", "extraction", "commands", "scaling", "live"]
-LONG += ["history", "fusion", "salads", "study", "suturing"]
+LONG += ["history", "fusion", "salads", "study"]
 
 
 def main() -> None:

@@ -1,34 +1,80 @@
 """Every command, start-up included: on a small dataset, and at the size of the real tables."""
 
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 
+import tapjepa
 from benchmarks.extraction import TINY, TINY_HEADS, save_checkpoint
 from benchmarks.harness import Cost, Row, Setup, command_cost
-from benchmarks.label_tokens import label_work
-from tapjepa.core.scoring.objectives import logit_of
-from tapjepa.core.store.runs import Run
+from benchmarks.recogniser import recogniser_work
+from tapjepa.core.scoring.objectives import focal_logit
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run
+from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 from tapjepa.demo.dataset import render_dataset
-from tapjepa.probe.schedule import describe_run
+
+FULL_SIZE = {"probe.replicas": 8, "train.epochs": 20, "train.learning_rate": 1e-3}
+COMPARED_RUNS = 10
 
 
-def random_run(work: Work, name: str, holdout: float) -> None:
+def random_run(
+    work: Work, name: str, holdout: float, parts: list[Part], history: bool = False
+) -> None:
     """The default 8 replicas and 9 fused epochs, with noise around the prior for logits."""
-    if Run.exists(work, name):
+    if Run.exists(folder := work.run_folder(name)):
         return
-    run = describe_run(work, name, work.recipe.updated({"train.holdout": holdout}))
-    rng, centre = np.random.default_rng(0), logit_of(run.classes.priors)
-    for part in ("holdout", "test"):
-        rows = len(run.actions(part))
+    recipe = work.recipe.updated(FULL_SIZE | {"train.holdout": holdout, "history.enabled": history})
+    run, rng = (
+        describe_run(work, TokenStore(work), folder, recipe, []),
+        np.random.default_rng(list(name.encode())),
+    )
+    for part in parts + [Part(part.rows, recipe.scan) for part in parts if history]:
+        is_scan, rows, origin = (
+            part.view.kind == "scan",
+            len(run.rows_of(part)),
+            run.origin_of(part),
+        )
+        centre = (
+            np.log(run.classes.annotated.priors) if is_scan else focal_logit(run.classes.priors)
+        )
         logits = (centre + rng.standard_normal((rows + 100, len(centre)), "f4") / 2).astype("f2")
-        for replica in range(8):
-            for epoch in run.kept_epochs:
-                run.write_scores(replica, epoch, part, logits[rng.integers(100) :][:rows])
-            run.end_replica(replica, 20, diverged=False)
+        for replica in run.replicas:
+            for epoch in run.fused_epochs[-1:] if is_scan else run.fused_epochs:
+                replica.write_scores(epoch, str(part), logits[rng.integers(100) :][:rows], origin)
+    for replica in run.replicas:
+        replica.commit()
+        replica.end(20, diverged=False)
     run.save()
+
+
+def call_costs(root: Path) -> dict[str, Cost]:
+    """The Python calls, once torch is imported. Their memory is not measured."""
+    costs, open_tokens, dataset = {}, tapjepa.open_tokens, tapjepa.TokenDataset
+
+    def timed(name: str, call):
+        started = time.perf_counter()
+        result = call()
+        costs[name] = Cost(time.perf_counter() - started, np.nan)
+        return result
+
+    reader = timed("open_tokens", lambda: open_tokens(root, "validation"))
+    timed(
+        "read, 20 clips",
+        lambda: [reader.read(name) for name in reader.narration_ids[1:21] if name[-2:] != "_0"],
+    )
+    timed("TokenDataset", lambda: dataset(root, "train"))
+    data = dataset(root, "validation")
+    scores = [np.random.default_rng(0).random((len(data), size), np.float32) for size in data.sizes]
+    timed("metrics", lambda: tapjepa.metrics(scores[2], data.labels["action"]))
+    timed("balance", lambda: tapjepa.balance(scores[2], data.class_counts["action"]))
+    timed(
+        "write_challenge",
+        lambda: tapjepa.write_challenge(root / "a.zip", data.ids, *scores, data.classes.pairs),
+    )
+    return costs
 
 
 def small(setup: Setup, folder: Path) -> dict[str, Cost]:
@@ -38,6 +84,7 @@ def small(setup: Setup, folder: Path) -> dict[str, Cost]:
     sets = [*TINY_HEADS, f"backbone.checkpoint={save_checkpoint(TINY, folder / 'tiny.pt')}"]
     annotations, video = f"--annotations={data / 'annotations'}", next(data.rglob("*.MP4"))
     inputs = [f"--data={data}", annotations, work, "--recipe=demo", *(f"--set={s}" for s in sets)]
+    written = folder / "work/runs/default/validation.zip"
     lines = {
         "--help": ["--help"],
         "check": ["check", *inputs],
@@ -50,35 +97,53 @@ def small(setup: Setup, folder: Path) -> dict[str, Cost]:
             "--set=train.holdout=1",
             "--set=train.epochs=1",
         ],
+        "status": ["status", work],
         "submission": ["submission", work],
         "submission --split validation": ["submission", work, "--split=validation"],
-        "evaluate": ["evaluate", folder / "work/runs/default/validation.zip", annotations],
+        "evaluate": ["evaluate", written, annotations],
+        "add-run": ["add-run", "theirs", work, f"--validation={written}", "--scores=logits"],
+        "compare": ["compare", work],
         "report": ["report", work],
         "export": ["export", work, f"--out={folder / 'model'}"],
+        "export --average": ["export", work, f"--out={folder / 'average'}", "--average"],
         "predict": ["predict", video, "--at=9", f"--model={folder / 'model'}"],
     }
-    return {name: command_cost(*line) for name, line in lines.items()}
+    return {name: command_cost(*line) for name, line in lines.items()} | call_costs(folder / "work")
 
 
 def full(setup: Setup, folder: Path) -> dict[str, Cost]:
-    """All 89,977 actions with tiny tokens. Submissions fuse 72 files of 13,092 x 4,200 logits."""
-    labels = label_work(setup)
-    random_run(labels, "most", 0.15)
-    random_run(labels, "alone", 1)
-    shutil.rmtree(labels.run_folder("one"), ignore_errors=True)
-    work, annotations = f"--work={labels.root}", f"--annotations={setup.shared('data/annotations')}"
-    one = ["--set=train.epochs=1", "--set=probe.replicas=1", "--set=probe.blocks=1"]
+    """All 89,977 actions with tiny tokens. Each run has 72 files of 4,200 logits an action."""
+    store = recogniser_work(setup)
+    opened = Work.borrow(setup.scratch / "full-size", store.root)
+    random_run(opened, "most", 0.15, [HOLDOUT, TEST], history=True)
+    random_run(opened, "alone", 1, [HOLDOUT])
+    compared = [f"compared{number}" for number in range(COMPARED_RUNS)]
+    for name in compared:
+        random_run(opened, name, 0.15, [HOLDOUT])
+    for name in ("one", "theirs"):
+        shutil.rmtree(opened.run_folder(name), ignore_errors=True)
+    work, annotations = f"--work={opened.root}", f"--annotations={setup.shared('data/annotations')}"
+    one = ["--set=train.epochs=1", "--set=probe.replicas=1", "--set=history.enabled=false"]
+    written = opened.run_folder("alone") / "validation.zip"
     lines = {
+        "convert-rulstm": [
+            "convert-rulstm",
+            setup.shared("data/rulstm/ek55"),
+            f"--out={folder / 'ek55'}",
+        ],
         "check": ["check", annotations, f"--work={folder / 'none'}"],
         "verify": ["verify", work],
         "train-probes, 1 epoch": ["train-probes", work, "--run=one", *one],
-        "submission": ["submission", work, "--run=most"],
-        "submission, all of validation held out": ["submission", work, "--run=alone"],
+        "status": ["status", work],
+        "submission": ["submission", work, "--run=most", "--set=fusion.history=off"],
+        "submission, with history": ["submission", work, "--run=most", "--set=fusion.history=on"],
         "submission --split validation": ["submission", work, "--run=alone", "--split=validation"],
-        "evaluate": ["evaluate", labels.run_folder("alone") / "validation.zip", annotations],
+        "evaluate": ["evaluate", written, annotations],
+        "add-run": ["add-run", "theirs", work, f"--validation={written}", "--scores=logits"],
+        "compare": ["compare", *compared, work],
         "report": ["report", work, "--run=most"],
     }
-    return {name: command_cost(*line) for name, line in lines.items()}
+    return {name: command_cost(*line) for name, line in lines.items()} | call_costs(opened.root)
 
 
 def measure(setup: Setup) -> list[Row]:
@@ -88,5 +153,7 @@ def measure(setup: Setup) -> list[Row]:
         for name, cost in size(setup, folder).items():
             figures = {"s": round(cost.seconds, 2), "GB": round(cost.peak_gb, 2)}
             row = rows.setdefault(name, {"command": f"`{name}`"})
-            row |= {f"{size.__name__}, {unit}": value for unit, value in figures.items()}
+            row |= {
+                f"{size.__name__}, {unit}": value for unit, value in figures.items() if value >= 0
+            }
     return list(rows.values())

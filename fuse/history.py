@@ -8,12 +8,12 @@ import numpy as np
 
 from tapjepa.core.arrays import Floats
 from tapjepa.core.data.annotations import Actions
-from tapjepa.core.data.labels import Classes, FieldName, split_codes
+from tapjepa.core.data.labels import Classes, FieldName
 from tapjepa.core.errors import TapJepaError
-from tapjepa.fuse.balance import is_pair
 from tapjepa.fuse.memory import HALF_LIVES_NS
 
 SMOOTHING_ACTIONS = 10.0
+PRESENCE_GAIN = 5.0
 
 HistoryWeights = Mapping[FieldName, Floats]
 """For each field: the weight of the clip's own evidence, and then those of the features."""
@@ -24,8 +24,8 @@ class History:
     """What tends to follow what, as learnt from the training labels."""
 
     classes: Classes
-    lifts: Floats
-    """[half-life, earlier annotated class, class]: how much likelier than usual it follows."""
+    log_lifts: Floats
+    """[half-life, earlier annotated class, class]: the log of P(follows it) / prior."""
 
     @classmethod
     def learn(cls, classes: Classes, trained: Iterable[Actions], gap_ns: int) -> Self:
@@ -45,40 +45,34 @@ class History:
         counts = counts.transpose(1, 2, 0)
         totals = counts[..., classes.spans[classes.fields[0]]].sum(axis=-1, keepdims=True)
         lifts = (counts / classes.priors + SMOOTHING_ACTIONS) / (totals + SMOOTHING_ACTIONS)
-        return cls(classes, np.ascontiguousarray(lifts, np.float32))
+        return cls(classes, np.ascontiguousarray(np.log(lifts), np.float32))
 
-    def features(self, recalled: Floats) -> dict[FieldName, Floats]:
-        """For each field, [feature, row, class], from memories [row, half-life, class]."""
+    def features(self, recalled: Floats) -> Floats:
+        """[feature, row, class], from memories [row, half-life, class].
+
+        At each half-life a class has its own presence, against its prior; and, for each annotated
+        field, the mean log lift that it gets from what was seen in that field.
+        """
         recalled = recalled.swapaxes(0, 1)
-        kinds = [np.log1p(recalled / self.classes.priors), recalled]
+        kinds = [np.log1p(PRESENCE_GAIN * recalled / self.classes.priors)]
         for span in self.classes.annotated.spans.values():
-            expected = recalled[..., span] @ self.lifts[:, span]
-            kinds.append(np.log(expected, out=np.zeros_like(expected), where=expected > 0))
-        return self.classes.by_field(np.concatenate(kinds))
+            # Squaring lets what was clearly seen outweigh the recogniser's many faint guesses.
+            votes = np.square(recalled[..., span])
+            votes /= votes.sum(axis=-1, keepdims=True).clip(min=1e-20)
+            kinds.append(votes @ self.log_lifts[:, span])
+        return np.concatenate(kinds)
 
     def rerank(self, log_p: Floats, recalled: Floats, weights: HistoryWeights) -> Floats:
         """Log probabilities [row, class] that take history into account."""
-        features, reranked = self.features(recalled), np.empty_like(log_p)
+        evidence = np.concatenate([log_p[None], self.features(recalled)])
+        reranked = np.empty_like(log_p)
         for field, span in self.classes.spans.items():
-            sources = feature_sources(field, self.classes)
-            wanted = 1 + sum(len(features[source]) for source in sources)
-            if len(weights.get(field, ())) != wanted:
-                raise TapJepaError(f"fusion.history_weights.{field} needs {wanted} values.")
-            scores = weights[field][0] * log_p[:, span]
-            own_weights = np.split(weights[field][1:], len(sources))
-            for (source, columns), some in zip(sources.items(), own_weights, strict=True):
-                scores += np.tensordot(some, features[source], axes=1)[:, columns]
+            if len(weights.get(field, ())) != len(evidence):
+                raise TapJepaError(f"fusion.history_weights.{field} needs {len(evidence)} values.")
+            scores = np.einsum("f,frc->rc", weights[field], evidence[..., span])
             scores -= scores.max(axis=1, keepdims=True)
             reranked[:, span] = scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
         return reranked
-
-
-def feature_sources(field: FieldName, classes: Classes) -> dict[FieldName, np.ndarray]:
-    """The fields whose features a field's classes take, and which column each class takes."""
-    sources = {field: np.arange(len(classes.counts[field]))}
-    if is_pair(field, classes):
-        sources["verb"], sources["noun"] = split_codes(classes.labels["action"])
-    return sources
 
 
 def _faded_durations(video: Actions, gap_ns: int) -> Floats:

@@ -8,12 +8,13 @@ import numpy as np
 from tapjepa.core.arrays import Doubles, Floats, Ints, Mask
 from tapjepa.core.data.labels import FieldName
 from tapjepa.core.scoring.objectives import softmax
-from tapjepa.fuse.history import History, HistoryWeights, feature_sources
+from tapjepa.fuse.history import History, HistoryWeights
+from tapjepa.fuse.memory import HALF_LIVES_NS
 from tapjepa.fuse.trials import CrossValidation, Trial
 
 RIVALS = 64
 NEWTON_STEPS = 20
-RIDGE = 10.0
+RIDGE, EVENNESS = 1.0, 10.0
 
 
 class Contests(NamedTuple):
@@ -33,30 +34,41 @@ class Contests(NamedTuple):
     def fit(self, rows: Mask, count: int) -> Floats:
         """The likeliest weights for the first `count` kinds of evidence, by Newton's method.
 
-        They are drawn towards the clip's own evidence alone.
+        They are drawn a little towards the clip's own evidence alone.
         """
         rows = rows & self.is_usable
         evidence, offsets = self.evidence[rows, :, :count], self.offsets[rows]
         flat, start = evidence.reshape(-1, count), np.eye(count, dtype=np.float32)[0]
 
+        stiffness = _stiffness(count)
+
         def cost_and_chances(weights: Floats) -> tuple[float, Floats]:
             chances = softmax((flat @ weights).reshape(offsets.shape) + offsets)
-            penalty = RIDGE / 2 * np.square(weights - start).sum()
+            penalty = (weights - start) @ stiffness @ (weights - start) / 2
             return float(penalty - np.log(chances[:, 0].clip(min=1e-30)).sum(dtype="f8")), chances
 
         weights, (cost, chances) = start, cost_and_chances(start)
         for _ in range(NEWTON_STEPS):
             weighted = evidence * chances[..., None]
             expected = weighted.sum(axis=1)
-            slope = (expected - evidence[:, 0]).sum(axis=0) + RIDGE * (weights - start)
+            slope = (expected - evidence[:, 0]).sum(axis=0) + stiffness @ (weights - start)
             curvature = weighted.reshape(-1, count).T @ flat - expected.T @ expected
-            step = np.linalg.solve(curvature + RIDGE * np.eye(count), slope).astype(np.float32)
+            step = np.linalg.solve(curvature + stiffness, slope).astype(np.float32)
             if step @ slope < 0.05:
                 break
             while (tried := cost_and_chances(weights - step))[0] > cost and step @ slope > 0.01:
                 step /= 2
             weights, (cost, chances) = weights - step, tried
         return np.asarray(weights)
+
+
+def _stiffness(count: int) -> Doubles:
+    """The penalty on weights. A feature's are mostly kept alike over the half-lives."""
+    half_lives = len(HALF_LIVES_NS)
+    from_their_mean = np.eye(half_lives) - 1 / half_lives
+    stiffness = RIDGE * np.eye(count)
+    stiffness[1:, 1:] += EVENNESS * np.kron(np.eye((count - 1) // half_lives), from_their_mean)
+    return stiffness
 
 
 def hold_contests(
@@ -71,10 +83,7 @@ def hold_contests(
             own, true = np.nan_to_num(log_p[rows, span]), trial.columns[field][rows]
             picked, offsets = _rivals(own, true, rng)
             places = np.arange(len(rows))[:, None]
-            evidence = [own[None, places, picked]] + [
-                features[source][:, places, columns[picked]]
-                for source, columns in feature_sources(field, classes).items()
-            ]
+            evidence = [own[None, places, picked], features[:, places, picked + span.start]]
             joined = np.concatenate(evidence).transpose(1, 2, 0)
             if field not in contests:
                 shape = (len(log_p), *joined.shape[1:])

@@ -70,7 +70,7 @@ def test_a_worked_example_of_what_follows_what():
     """Class 1 always follows class 0, three times. The first action of a video follows nothing."""
     actions = table(["a", "a", "b", "b", "c", "c"], [0, 10] * 3, [5, 15] * 3, [0, 1] * 3)
     classes = Classes.count(LabelSpace({"action": ["x", "y"]}), actions.annotated)
-    lifts, prior = History.learn(classes, [actions], SECOND).lifts, 0.5
+    lifts, prior = np.exp(History.learn(classes, [actions], SECOND).log_lifts), 0.5
     chances = (np.array([0, 3]) + SMOOTHING_ACTIONS * prior) / (3 + SMOOTHING_ACTIONS)
     np.testing.assert_allclose(lifts, [[chances / prior, [1, 1]]] * len(HALF_LIVES_NS), rtol=1e-5)
 
@@ -211,7 +211,7 @@ def features_of(toy, part):
     fusion = Fusion([run], run.recipe.fusion)
     actions, found = fusion.actions(part), {}
     for rows, recalled in fusion.recollections(part, actions):
-        features = np.concatenate(list(fusion.history.features(recalled).values()), axis=-1)
+        features = fusion.history.features(recalled)
         found |= {actions.ids[row]: features[:, place] for place, row in enumerate(rows)}
     return found
 

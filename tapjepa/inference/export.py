@@ -42,7 +42,7 @@ def _write(model: SavedModel, summary: Summary, out: Path, cost: str | None) -> 
     """model.json comes last, so a folder that has one is whole. No other file is ever replaced."""
     sources: dict[str, Path | bytes] = {p.file_name: model.probe_path(p) for p in model.probes()}
     if model.history:
-        np.save(lifts := io.BytesIO(), model.history.lifts)
+        np.save(lifts := io.BytesIO(), model.history.log_lifts)
         sources[HISTORY_NAME] = lifts.getvalue()
     sources[CARD_NAME] = model_card(model.document, summary, cost).encode()
     checksums = {

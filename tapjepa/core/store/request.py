@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapjepa.core.arrays import Mask
-from tapjepa.core.data.annotations import Actions, Annotations, Split
+from tapjepa.core.data.annotations import Actions, Annotations, Split, dataset_classes
 from tapjepa.core.data.holdout import holdout_rows, holdout_split
 from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
+from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import Recipe
+
+MAX_HISTORY_CELLS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,16 @@ class Request:
     recipe: Recipe
     annotations: Annotations
     skipped_videos: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        """History's table of what follows what has a row for each annotated class."""
+        if self.recipe.history.enabled:
+            classes = dataset_classes(self.annotations, self.annotations.split("train"))
+            if (cells := sum(classes.annotated.sizes) * sum(classes.sizes)) > MAX_HISTORY_CELLS:
+                raise TapJepaError(
+                    f"There are too many classes for history: the annotated ones times all of "
+                    f"them make {cells:,}, and the limit is {MAX_HISTORY_CELLS:,}."
+                )
 
     def arrays(self) -> Iterator[tuple[Split, View]]:
         """Each split with each of its views.
