@@ -38,13 +38,13 @@ extract: $(READY)
 	$(call launch,$(GPUS)) extract $(INPUTS) $(COMMON)
 
 train-probes: $(READY)
-	$(call launch,$(GPUS)) train-probes $(call option,--run,$(RUN)) $(COMMON)
+	$(call launch,$(GPUS)) train-probes $(call repeat,--run,$(RUN)) $(call option,--store,$(STORE)) $(COMMON)
 
 submission: $(READY)
 	$(TAPJEPA) submission $(call repeat,--run,$(RUN)) $(COMMON)
 
 report: $(READY)
-	$(TAPJEPA) report $(call option,--run,$(RUN)) $(COMMON)
+	$(TAPJEPA) report $(call repeat,--run,$(RUN)) $(COMMON)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2
