@@ -1,4 +1,4 @@
-"""A loaded model's time for one prediction, beside its backbone and probes alone; and its memory."""
+"""A loaded model's time for one prediction, beside its backbone and probes; and its memory."""
 
 import shutil
 import time

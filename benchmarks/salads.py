@@ -17,6 +17,7 @@ from tapjepa.core.store.runs import TEST
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.probe import train as training
 
+SEEDS = 3
 ROWS_A_SECOND, CLASSES, ROWS_A_CLIP = 3, 18, 12
 LAYOUT = Layout(2 * ROWS_A_CLIP - 2, 1, 32, 16, 0, "time")
 SETTINGS = {
@@ -60,7 +61,7 @@ def measure(setup: Setup) -> list[Row]:
         tokens = np.hstack([4 * rows, np.eye(ROWS_A_CLIP, LAYOUT.width - CLASSES)])
         return torch.from_numpy(tokens).float()
 
-    rows = []
+    results = []
     for fold in sorted(set(folds.values())):
         splits = {
             split: actions_of(
@@ -71,14 +72,26 @@ def measure(setup: Setup) -> list[Row]:
         space = LabelSpace({"action": [str(label) for label in range(1, CLASSES)]})
         request = Request(Recipe().updated(SETTINGS), Annotations(splits, space, layout="plain"))
         work = fill_store(setup.scratch / f"salads{fold}", request, LAYOUT, tokens_of).work
-        run = training.train_probes(work, "default", [], training.Options(setup.device_name))
-        fusion = Fusion([run], run.recipe.fusion)
-        alone, both = (
-            100 * fusion.results(TEST, uses).hits("top1")["action"].mean() for uses in (False, True)
+        found = []
+        for seed in range(SEEDS):
+            options = training.Options(setup.device_name)
+            run = training.train_probes(work, f"seed{seed}", [f"train.seed={seed}"], options)
+            fusion = Fusion([run], run.recipe.fusion)
+            top1 = [
+                fusion.results(TEST, uses).hits("top1")["action"].mean() for uses in (False, True)
+            ]
+            found.append([*(100 * np.array(top1)), bool(fusion.fit.settings.history_weights)])
+        results.append(found)
+    by_seed = np.mean(results, axis=0)
+    return [
+        {
+            "seed": seed,
+            "4 s alone": alone,
+            "with history": both,
+            "gain": both - alone,
+            "folds that use it": f"{used:.0%}",
+        }
+        for seed, (alone, both, used) in zip(
+            [*range(SEEDS), "mean"], [*by_seed, by_seed.mean(0)], strict=True
         )
-        is_used = bool(fusion.fit.settings.history_weights)
-        rows.append(
-            {"fold": fold, "`auto` uses history": is_used, "4 s alone": alone, "with history": both}
-        )
-    means = {key: np.mean([row[key] for row in rows]) for key in ("4 s alone", "with history")}
-    return [*rows, {"fold": "mean", **means}]
+    ]

@@ -18,7 +18,7 @@ from tapjepa.core.system.files import remove_abandoned
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import CACHE_GB, Rank, memory_bytes
 from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.loop import Loop
+from tapjepa.probe.loop import EpochListener, Loop
 from tapjepa.probe.opening import own_settings_note, run_to_train
 from tapjepa.probe.pacing import Pacer
 from tapjepa.probe.runner import ProbeRunner
@@ -51,7 +51,10 @@ def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -
     device = choose_device(options.device)
     runner = ProbeRunner(ProbeShape(run.recipe, store.layout, run.classes), device, [work.root])
     say(f"Training on {describe_device(device)} in {runner.precision}.")
-    job = _Job(run, store, runner, options, Schedule(run, store), scored_clips(run, store))
+    listener = TensorBoardLogs() if options.tensorboard else None
+    job = _Job(
+        run, store, runner, options, Schedule(run, store), scored_clips(run, store), listener
+    )
     job.require_ready(numbers)
     # The name is taken only now that the settings are known to work.
     with locked(lock_file(work.root, "runs")):
@@ -76,12 +79,15 @@ def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -
 
 @dataclass
 class _Job:
+    """What every process of a training job knows."""
+
     run: Run
     store: TokenStore
     runner: ProbeRunner
     options: Options
     schedule: Schedule
     scored: ScoredClips
+    listener: EpochListener | None
 
     def require_ready(self, numbers: list[int]) -> None:
         """Refuse now what would otherwise fail after the run has taken its name."""
@@ -89,7 +95,6 @@ class _Job:
         if any(self.run.replica(number).status() == "unfinished" for number in numbers):
             needed += [clip for clips in self.schedule.clips.values() for clip in clips]
         self.store.require_complete(self.store.lacking(needed))
-        self._listener = TensorBoardLogs() if self.options.tensorboard else None
         team = Team.of(Rank.in_job(), len(numbers))
         self.runner.budget(self._batch_clips(team)).turns(numbers, self.runner.device_bytes)
         if self.runner.own_class:
@@ -133,7 +138,7 @@ class _Job:
         for turn, numbers in enumerate(training):
             stepper = Stepper(runner, len(numbers), batch_clips, self.options.compiled, team)
             folders = {number: self.run.replica(number) for number in numbers}
-            Loop(folders, self.schedule, stepper, scorer, turn, self._listener).train()
+            Loop(folders, self.schedule, stepper, scorer, turn, self.listener).train()
         scored = [
             scorer.score_with_kept_probes({n: self.run.replica(n) for n in numbers}, turn)
             for turn, numbers in enumerate(turns("finished"), start=self.run.recipe.probe.replicas)

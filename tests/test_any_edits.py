@@ -1,4 +1,4 @@
-"""After any edits and commands, a result is refused, or is that of a clean run on today's inputs."""
+"""After any edits and commands, a result is refused, or is that of a clean run."""
 
 import json
 import os

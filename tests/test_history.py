@@ -1,4 +1,4 @@
-"""History: what is remembered, that it never looks ahead, and that it is used only where it wins."""
+"""History: what is remembered, that it never looks ahead, and when it is used."""
 
 import shutil
 from dataclasses import replace
@@ -219,7 +219,7 @@ def features_of(toy, part):
 def test_no_later_pixel_and_no_other_held_out_time_or_label_changes_a_feature(
     remembering, tmp_path, no_workers
 ):
-    """The scan clip that ends at 5 s is used by an action at 6 s, and not by one a frame earlier."""
+    """The scan clip that ends at 5 s serves an action at 6 s, but not one a frame earlier."""
 
     def extracted_with(name, last_kept_frame, others):
         toy = replace(copy_of(remembering, tmp_path / name), work=tmp_path / name / "anew")

@@ -57,7 +57,7 @@ def test_the_toy_is_learnt(learnt):
 
 
 def test_training_is_plain_adamw_with_clipping_decay_and_its_schedule(learner):
-    """The reference reads tokens and labels through the public Dataset, and shares only the probe."""
+    """The reference reads tokens and labels through the public Dataset."""
     settings = ["probe.replicas=1", "train.epochs=2", "train.warmup=0.2", "train.weight_decay=0.5"]
     cli(*learner.train(*settings, "train.clip_norm=0.3", "train.loss=cross_entropy"), "--run", "a")
     (run,) = open_runs(learner.work, ["a"])

@@ -29,6 +29,7 @@ ERRAND_STEPS = 5
 PARTICIPANTS = 6
 UNSEEN = "P07"
 DEMO_VIDEOS: Mapping[Split, int] = {"train": 14, "validation": 8, "test": 2}
+PLAIN_VIDEOS: Mapping[Split, int] = {"train": 4, "validation": 2}
 FIRST_NUMBERS = {"train": 101, "validation": 127, "test": 135}
 
 
@@ -57,6 +58,7 @@ def render_dataset(folder: Path, videos: Mapping[Split, int] = DEMO_VIDEOS) -> N
             write_video, paths, map(kitchen_frames, everything, everything.values())
         ):
             bar.update()
+    _write_plain_sample(folder / "plain", labels)
     _write_annotations(folder / "annotations", labels)
 
 
@@ -75,6 +77,17 @@ def write_csv(folder: Path, name: str, header: str, rows: Iterable[Sequence[obje
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([header.split(","), *rows])
     write_bytes(folder / f"EPIC_100_{name}.csv", text.getvalue().encode())
+
+
+def _write_plain_sample(folder: Path, labels: Mapping[Split, Mapping[str, Ints]]) -> None:
+    """A few of the videos as plain csv files, with which to try the tutorials."""
+    for split, count in PLAIN_VIDEOS.items():
+        lines = ["video,start,verb,noun"] + [
+            f"{video},{index * SCENE_SECONDS + CUE_SECONDS},{VERBS[verb].name},{NOUNS[noun].name}"
+            for video, pairs in list(labels.get(split, {}).items())[:count]
+            for index, (verb, noun) in enumerate(pairs)
+        ]
+        write_bytes(folder / f"{split}.csv", "\n".join([*lines, ""]).encode())
 
 
 def _write_annotations(folder: Path, labels: Mapping[Split, Mapping[str, Ints]]) -> None:
