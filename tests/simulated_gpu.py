@@ -204,12 +204,18 @@ def _card_functions(card):
 
 
 def _stream_functions(timeline):
+    class CardEvent(Event):
+        """A class, so that a module first imported on the card can name it in an annotation."""
+
+        def __init__(self, *_, **__):
+            super().__init__(timeline)
+
     def set_sync_debug_mode(mode):
         timeline.debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
 
     return {
         "Stream": lambda *_, **__: timeline.new_stream(),
-        "Event": lambda *_, **__: Event(timeline),
+        "Event": CardEvent,
         "stream": timeline.on,
         "current_stream": lambda device=None: timeline.current,
         "default_stream": lambda device=None: timeline.default,

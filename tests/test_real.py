@@ -23,6 +23,7 @@ from tests.toys import read_zip
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
+MINI_TEST_IDS = ["P28_902_0", "P28_902_1", "P30_77_0", "P30_77_1", "P01_82_0"]
 VIT_L = "facebook/vjepa2-vitl-fpc64-256"
 
 
@@ -67,8 +68,33 @@ def test_the_three_make_targets_on_real_footage(shared, tmp_path):
         ["submission"],
     ):
         subprocess.run(["make", *target, f"WORK={work}"], cwd=ROOT, check=True)
-    ids = ["P28_902_0", "P28_902_1", "P30_77_0", "P30_77_1", "P01_82_0"]
-    assert_valid(read_zip(work / "runs/default/submission.zip"), ids)
+    assert_valid(read_zip(work / "runs/default/submission.zip"), MINI_TEST_IDS)
+
+
+@pytest.mark.parametrize(("card", "precision"), [("H100", "bf16"), ("T4", "fp16")])
+def test_the_three_make_targets_through_the_cuda_branch(shared, tmp_path, card, precision):
+    """A small V-JEPA 2.1 model, since a CPU is slow in 16 bits."""
+    mini, tiny = shared / "data/mini", shared / "reference/backbone/tiny_vjepa2_1.pt"
+    settings = f"backbone.checkpoint={tiny} backbone.heads=2 backbone.predictor_heads=2"
+    settings += " clip.resolution=64 probe.heads=2 probe.replicas=2 train.epochs=2"
+    common = [
+        f"TAPJEPA={sys.executable} -m tests.on_simulated_gpu {card}",
+        "GPUS=1",
+        f"WORK={tmp_path}",
+    ]
+    first_lines = [
+        subprocess.run(
+            ["make", *target, *common], cwd=ROOT, check=True, capture_output=True, text=True
+        ).stderr.splitlines()[0]
+        for target in (
+            ["extract", f"DATA={mini}", f"ANNOTATIONS={mini}/annotations", f"SET={settings}"],
+            ["train-probes"],
+            ["submission"],
+        )
+    ]
+    assert re.fullmatch(rf"Extracting on cuda:0 \(.*{card}.*\) in fp16\.", first_lines[0])
+    assert re.fullmatch(rf"Training on cuda:0 \(.*{card}.*\) in {precision}\.", first_lines[1])
+    assert_valid(read_zip(tmp_path / "runs/default/submission.zip"), MINI_TEST_IDS)
 
 
 def test_the_wheel_installs_one_package_whose_demo_beats_the_baseline_without_decord(tmp_path):
