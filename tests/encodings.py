@@ -71,7 +71,9 @@ class Encoding:
                 packet.stream, packet.time_base, packet.duration = stream, tick, 1
             times = [packet.pts * tick for packet in packets]
             if self.sound_lead is not None:
-                packets += _silence(container, max(times) + tick)
+                packets += _silence(
+                    container, max(times) + tick, "mp2" if self.suffix == "mpg" else "aac"
+                )
             container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
         return times
 
@@ -91,8 +93,8 @@ class Encoding:
         return packets + encoder.encode(None)
 
 
-def _silence(container, seconds):
-    sound = container.add_stream("aac", 44100, layout="mono")
+def _silence(container, seconds, codec):
+    sound = container.add_stream(codec, 44100, layout="mono")
     samples = np.zeros((1, int(44100 * seconds)), "f4")
     frame = av.AudioFrame.from_ndarray(samples, "fltp", "mono")
     frame.sample_rate, frame.pts = 44100, 0
@@ -142,7 +144,10 @@ def drawn(seed):
     elif cut == "edit list" and suffix in ("mp4", "mov"):
         encoding.hidden_slots = rng.randint(1, 20)
     elif suffix == "mp4" and rng.random() < 0.3:
-        encoding.muxing = {"movflags": rng.choice(["frag_keyframe+empty_moov", "faststart"])}
+        flags = ["frag_keyframe+empty_moov", "faststart", "faststart+negative_cts_offsets"]
+        encoding.muxing = {"movflags": rng.choice(flags)}
+    elif suffix in ("mp4", "mov") and rng.random() < 0.3:
+        encoding.muxing = {"use_editlist": "0"}
     return encoding
 
 

@@ -58,7 +58,7 @@ def test_every_reader_gives_the_frames_of_a_plain_decode(tmp_path, seed):
         assert np.array_equal(clip.pixels, expected), encoding
         assert clip.stand_in_frames == 0
 
-    index_is_last = encoding.suffix in ("mp4", "mov", "3gp") and not encoding.muxing
+    index_is_last = encoding.suffix in ("mp4", "mov", "3gp") and "movflags" not in encoding.muxing
     pipe = Trickle(path.read_bytes(), most=rng.choice([7, 100, 4096]))
     streamed = list(stream_frames(path if index_is_last else pipe))
     # MPEG-PS stamps few frames, and FFmpeg rounds the times between otherwise in a pipe.

@@ -226,6 +226,15 @@ def test_only_proved_streams_are_read_by_seeking(tmp_path, encoding, reader):
     assert type(Source("v", path, "video").open(idle, use_decord=False)) is reader
 
 
+def test_a_seek_passes_over_the_packets_between_clips(tmp_path):
+    x264(slots=range(500)).write(path := tmp_path / "v.mp4")
+    packets = []
+    reader = Source("v", path, "video").open(lambda: packets.append(1), use_decord=False)
+    packets.clear()
+    assert [number_in(evaluation_pixels(image, 112)) for image in reader.read([9, 490])] == [9, 490]
+    assert len(packets) < 100
+
+
 def test_a_plain_reader_stops_soon_after_the_last_instant(tmp_path):
     x264(suffix="avi", slots=range(500)).write(path := tmp_path / "v.avi")
     packets = []
@@ -245,13 +254,16 @@ def test_decord_reads_plain_files_with_pyavs_pixels(tmp_path, monkeypatch):
     assert reader.trusted
 
 
-def test_variable_rates_with_b_frames_are_kept_from_decord(tmp_path):
-    slots = np.cumsum([0, *np.random.default_rng(0).choice([1, 1, 2, 5], 99)]).tolist()
-    x264("bframes=3:b-adapt=0:keyint=5:min-keyint=5", slots=slots).write(path := tmp_path / "v.mp4")
-    reader = Source("v", path, "video").open(idle)
-    for frame in range(0, 100, 3):
-        (image,) = reader.read([frame])
-        assert number_in(evaluation_pixels(image, 112)) == frame
+@pytest.mark.parametrize(
+    "options",
+    [{"slots": [n + 4 * (n // 7) for n in range(60)]}, {"muxing": {"use_editlist": "0"}}],
+    ids=["variable-rate", "no-edit-list"],
+)
+def test_b_frames_that_decord_would_seek_past_are_kept_from_it(tmp_path, options):
+    x264("bframes=3:b-adapt=0:keyint=5:min-keyint=5", **options).write(path := tmp_path / "v.mp4")
+    frames = list(range(0, 60, 3))
+    images = Source("v", path, "video").open(idle).read(frames)
+    assert [number_in(evaluation_pixels(image, 112)) for image in images] == frames
 
 
 def test_pyav_serves_when_decord_is_absent(tmp_path, monkeypatch):
@@ -319,6 +331,8 @@ def test_an_earlier_frame_stands_in_for_an_undecodable_one(tmp_path, frame, part
 
 DAMAGEABLE = {
     "open-groups": x264("open-gop=1:b-adapt=0:keyint=22:min-keyint=22", slots=SIX_SECONDS),
+    "closed-groups": x264("b-adapt=0", slots=SIX_SECONDS),
+    "intra-refresh": x264("intra-refresh=1:bframes=0", slots=SIX_SECONDS),
     "mpeg4": Encoding("mp4", "mpeg4", {"g": "24"}, slots=SIX_SECONDS),
     "vp9": Encoding("mp4", "libvpx-vp9", {"g": "24", "deadline": "realtime"}, slots=SIX_SECONDS),
 }
@@ -330,21 +344,28 @@ DAMAGEABLE = {
         ("open-groups", 48, slice(None), range(45, 66)),
         ("open-groups", 48, slice(12, None), range(45, 66)),
         ("open-groups", 45, slice(7, None), [45]),
+        ("closed-groups", 52, slice(12, None), range(49, 72)),
+        ("intra-refresh", 50, slice(12, None), range(50, 96)),
         ("mpeg4", 48, slice(12, None), range(48, 72)),
         ("mpeg4", 49, slice(4, 9), range(49, 72)),
         ("vp9", 50, slice(None), range(50, 72)),
         ("vp9", 149, slice(None), [149]),
     ],
 )
-def test_in_a_plain_decode_damage_costs_only_what_may_depend_on_it(
-    tmp_path, name, frame, part, lost
-):
+def test_damage_costs_only_what_may_depend_on_it(tmp_path, name, frame, part, lost):
     DAMAGEABLE[name].write(path := tmp_path / "v.mp4")
     videos.damage_packet(path, frame, part)
     orders = [clips.Order(n, [n * 40_000_000], 112) for n in range(40, 150)]
     for clip in clips.cut_clips(Source("v", path, "video"), orders, True, idle):
         assert number_in(clip.pixels[0]) == (lost[0] - 1 if clip.key in lost else clip.key)
         assert clip.stand_in_frames == (clip.key in lost)
+
+
+def test_damage_does_not_reach_past_the_keyframe_of_an_open_group(tmp_path):
+    x265("b-adapt=0:bframes=4").write(path := tmp_path / "v.mp4")
+    videos.damage_packet(path, 0)
+    (clip,) = cut(Source("v", path, "video"), ["2.9"])
+    assert [number_in(frame) for frame in clip.pixels] == due(steady(25, 4), "2.9")
 
 
 def test_a_damaged_first_keyframe_is_not_taken_for_a_late_picture(tmp_path):

@@ -146,7 +146,7 @@ def test_holes_make_a_video_bad_but_black_uncompressed_frames_do_not(tmp_path):
 )
 def test_numbered_images_are_found_and_read(tmp_path, pattern, first):
     folder = write_images(tmp_path / "a" / "cam", pattern, first)
-    (folder / ("._" + pattern.format(3))).write_bytes(b"as macOS leaves them")
+    write_images(folder, "._" + pattern, first)
     write_images(folder, "thumbnail{}.jpg", count=1)
     write_images(folder, "flow_x_{:05}.jpg")
     assert number_at(chosen(tmp_path, info=VideoInfo(2.0, 10.0)), 1.25) == 12

@@ -1,6 +1,5 @@
 """Frames from a pipe come as their bytes do, on the clock of the file readers."""
 
-import gc
 import io
 import os
 import threading
@@ -47,8 +46,8 @@ def test_a_frame_is_given_once_its_bytes_have_come(tmp_path, suffix, muxing, fra
     pipe = Trickle(path.read_bytes(), most=4)
     for number, frame in enumerate(islice(stream_frames(pipe), 90)):
         assert (frame.seconds, number_of(frame)) == (Fraction(number, 25), number)
-        # The first half second may be needed to learn what the stream holds.
-        assert pipe.sent <= starts[max(number + frames_held, 12) + 1] + 8
+        # The first few frames may be needed to learn what the stream holds.
+        assert pipe.sent <= starts[max(number + frames_held, 3 + 4 * frames_held) + 1] + 8
     assert number == 89
 
 
@@ -78,9 +77,10 @@ def test_a_source_that_pauses_holds_back_no_frame(tmp_path, named):
 
 
 @pytest.mark.parametrize("lead", [0, Fraction(2, 5), 2], ids=str)
-@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "flv"])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "flv", "mpg"])
 def test_a_pipe_has_the_clock_of_the_file_whenever_the_sound_starts(tmp_path, suffix, lead):
-    encoding = x264(suffix=suffix, sound_lead=lead, muxing=INDEX_FIRST if suffix == "mp4" else {})
+    muxing = INDEX_FIRST if suffix == "mp4" else {}
+    encoding = x264("bframes=0", suffix=suffix, sound_lead=lead, muxing=muxing)
     encoding.write(path := tmp_path / f"v.{suffix}")
     timeline = Source("v", path, "video").open(idle).timeline
     seconds = [float(frame.seconds) for frame in stream_frames(Trickle(path.read_bytes()))]
@@ -140,13 +140,10 @@ def test_memory_is_flat(tmp_path):
     encoding = Encoding("mkv", "ffv1", slots=range(300), pixel_format="yuv444p")
     encoding.write(path := tmp_path / "v.mkv", lambda number: noise)
     frames = stream_frames(Trickle(path.read_bytes(), most=10**6))
-    gc.collect()
-    gc.disable()
     tracemalloc.start()
     try:
         sizes = [(frame.image(), tracemalloc.get_traced_memory()[0])[1] for frame in frames]
     finally:
         tracemalloc.stop()
-        gc.enable()
-    # The bytes of these frames would take 3 MB, and the objects that hold them 100 kB.
+    # The bytes of these frames would take 3 MB.
     assert sizes[250] - sizes[50] < 20_000

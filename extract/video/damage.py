@@ -17,6 +17,7 @@ class Damage:
         self.faults = 0
         self._unhealed: list[int] = []
         self._contained: deque[int] = deque(maxlen=2 * LONGEST_REORDERING)
+        self._keyframes: deque[int] = deque(maxlen=2 * LONGEST_REORDERING)
         self._awaited: deque[int] = deque()
         self._last_keyframe = 0
         self._losses_until = -1
@@ -30,9 +31,11 @@ class Damage:
         """Have a fault in this packet spoil no other frame."""
         self._contained.append(packet)
 
-    def await_keyframe(self, packet: int) -> None:
-        """Have it count as a fault if this packet gives no frame."""
-        self._awaited.append(packet)
+    def add_keyframe(self, packet: int, must_give_frame: bool) -> None:
+        """Record a packet that the container flags. Decoders do not flag all such frames."""
+        self._keyframes.append(packet)
+        if must_give_frame:
+            self._awaited.append(packet)
 
     def add_fault(self, packet: int) -> None:
         """Record a packet that could not be decoded."""
@@ -52,7 +55,7 @@ class Damage:
         while self._awaited and self._awaited[0] <= packet and frame.pict_type != PictureType.B:
             if (keyframe := self._awaited.popleft()) != packet:
                 self.add_fault(keyframe)
-        if frame.key_frame:
+        if frame.key_frame or packet in self._keyframes:
             # With intra refresh a "keyframe" only begins the healing, which the next one ends.
             healed_before = packet if frame.pict_type == PictureType.I else self._last_keyframe
             self._unhealed = [fault for fault in self._unhealed if fault >= healed_before]

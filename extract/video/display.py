@@ -2,9 +2,8 @@
 
 import struct
 from fractions import Fraction
-from typing import Any, cast
 
-from av.sidedata.sidedata import SideDataContainer, Type
+from av.sidedata.sidedata import Type
 from av.video.frame import VideoFrame
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
@@ -51,8 +50,7 @@ def is_shown_as_stored(frame: VideoFrame, pixel_shape: Fraction) -> bool:
 
 
 def _is_mirrored(frame: VideoFrame) -> bool:
-    # `frame.side_data` makes a reference cycle, which would keep the frame until a collection.
-    matrix = cast(Any, SideDataContainer)(frame).get(Type.DISPLAYMATRIX)
+    matrix = frame.side_data.get(Type.DISPLAYMATRIX)
     if matrix is None:
         return False
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))

@@ -94,10 +94,10 @@ def _scan(video: Video, parser: UnitParser, beat: Heartbeat) -> Packets | None:
     end_tick = int(ticks[-1] + max(durations[shown[-1]], *np.diff(ticks[-2:]), 1))
     timeline = Timeline(ticks, tick, end_tick, np.ones(len(shown), bool))
     groups_are_closed = only_entries_are_keyframes and bool((order[entries] == entries).all())
-    # A seek to a keyframe's display time must not reach the next keyframe's decoding time.
-    seeks_are_exact = (
-        len(np.unique(np.diff(ticks))) == 1 and (dts[entries[1:]] > pts[entries[:-1]]).all()
-    )
+    # decord seeks forwards, to the first keyframe decoded at or after a display time less the
+    # first packet's delay. Any other delay makes it land a whole group in the future.
+    delays_are_equal = ((pts - dts)[entries] == -dts[0]).all()
+    seeks_are_exact = delays_are_equal and len(np.unique(np.diff(ticks))) == 1
     is_uniform = not is_hidden.any() and not parser.parameters_changed
     is_simple = bool(groups_are_closed and seeks_are_exact and is_uniform)
     return Packets(pts, disposable, entries, shown, timeline, is_simple)

@@ -64,11 +64,11 @@ class Playback:
                 keyframe = packet
                 if first_keyframe is None:
                     first_keyframe = packet
-                if is_mpeg4 and packet.size > PLACEHOLDER_BYTES and not packet.is_discard:
-                    # This decoder drops a bad keyframe silently, and can take noise for a header.
-                    damage.await_keyframe(number)
-                    if damage.is_unhealed:
-                        decoder.reread_header()
+                # MPEG-4's decoder drops a bad keyframe silently, and can take noise for a header.
+                is_picture = packet.size > PLACEHOLDER_BYTES and not packet.is_discard
+                damage.add_keyframe(number, must_give_frame=is_mpeg4 and is_picture)
+                if is_mpeg4 and damage.is_unhealed:
+                    decoder.reread_header()
             if keyframe is None:
                 # Some decoders would draw it on grey.
                 continue
