@@ -55,6 +55,12 @@ def test_pixels_are_made_square(tmp_path, suffix, shape):
         assert np.abs(pixels - numbered(5)).mean() < 6
 
 
+def test_nearly_square_pixels_are_left_as_they_are(tmp_path):
+    tags = {"sample_aspect_ratio": Fraction(512, 513)}
+    x264(slots=range(3), size=(456, 256), tags=tags).write(path := tmp_path / "v.mp4")
+    assert [pixels.shape for pixels in shown_by_each_reader(path, 2)] == [(256, 456, 3)] * 3
+
+
 def test_pixels_are_made_square_before_the_picture_is_turned(tmp_path):
     tags, turn = {"sample_aspect_ratio": Fraction(2)}, set_matrix(0, 1, -1, 0)
     x264(slots=range(8), size=(48, 64), tags=tags, prepare=turn).write(path := tmp_path / "v.mp4")

@@ -10,6 +10,9 @@ from av.video.stream import VideoStream
 
 from tapjepa.extract.video.container import as_fraction
 
+NEARLY_SQUARE = 0.01
+"""Scaling 1080p to 456x256 leaves pixels of 512:513. Resampling those would only blur them."""
+
 
 class Decoded(NamedTuple):
     """A frame, the number of its packet, and the width of its pixels over their height."""
@@ -42,7 +45,8 @@ class Decoder:
         packet.opaque = origin = _Origin(number)
         frames = self._send(packet)
         coded_shape = as_fraction(self._context.sample_aspect_ratio)
-        origin.pixel_shape = Fraction(self._overruling_shape or coded_shape or 1)
+        shape = Fraction(self._overruling_shape or coded_shape or 1)
+        origin.pixel_shape = shape if abs(shape - 1) > NEARLY_SQUARE else Fraction(1)
         return list(map(_traced, frames))
 
     def drain(self) -> list[Decoded]:

@@ -20,11 +20,11 @@ from tapjepa.extract.video.timeline import Heartbeat
 BURST_BYTES = 400_000_000
 EIGHT_BIT_420 = ("yuv420p", "yuvj420p")
 MAX_PIXELS = 1280 * 720
-"""On larger frames decoding is most of the cost, and PyAV, which can skip some, is faster."""
+"""decord decodes and converts every frame, which on larger ones is nearly all of the cost."""
 
 
 def suits_decord(reader: SeekingReader) -> bool:
-    """Whether decord gives the frames of a plain decode of this stream, and is worth using."""
+    """Whether decord gives the frames of a plain decode of this stream, which must be small."""
     if not reader.packets.is_simple or not importlib.util.find_spec("decord"):
         return False
     with open_video(reader.path) as video:
