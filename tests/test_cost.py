@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tapjepa.core.recipe import BackboneSettings
+from tapjepa.core.recipe import BackboneSettings, Recipe
 from tapjepa.core.store.layout import Layout
 from tapjepa.extract.backbone import cost
 from tapjepa.extract.backbone.architecture import Architecture
@@ -21,6 +21,7 @@ from tapjepa.extract.backbone.cost import clip_flops, extraction_bytes, released
 from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.backbone.networks import Networks
 from tapjepa.extract.backbone.timing import clips_per_second
+from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.extract.backbone.tokenizer import batch_clips
 from tests.fake_memory import peak_bytes
 from tests.simulated_gpu import CUDA, H100, T4
@@ -108,9 +109,9 @@ def extraction_peak(architecture, frames, resolution, card):
         backbone = Backbone(checkpoint, BackboneSettings(), CUDA)
         assert backbone.networks
         backbone.redo_overflow(torch.zeros(frames, resolution, resolution, 3).byte(), 1.0)
-        clips_per_second(backbone, layout, batches=1)
+        clips_per_second(Tokenizer(backbone, layout, Recipe().window), batches=1)
 
-    return peak_bytes(extract, card), batch_clips(layout, CUDA)
+    return peak_bytes(extract, card), batch_clips(layout, "cuda")
 
 
 def assert_planned(architecture, frames, resolution, peak, clips):

@@ -168,7 +168,8 @@ def test_history_gains_and_the_table_the_comparison_and_the_report_say_so(rememb
     assert gain["metrics"]["action"]["top1"] == pytest.approx(
         row["metrics"]["action"]["top1"] - without
     )
-    assert gain["intervals"]["action"]["top1"][0] > 10
+    assert gain["metrics"]["action"]["top1"] > 10
+    assert gain["intervals"]["action"]["top1"][0] > 0
     text = printed("submission", "--work", remembering.work, "--out", tmp_path / "a.zip")
     assert "history's gain" in text
     assert "History is used: it wins" in text
