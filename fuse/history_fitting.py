@@ -81,7 +81,7 @@ def hold_contests(
         features, has_clip = history.features(recalled), ~np.isnan(log_p[rows, 0])
         for field, span in classes.spans.items():
             own, true = np.nan_to_num(log_p[rows, span]), trial.columns[field][rows]
-            picked, offsets = _rivals(own, true, rng)
+            picked, offsets = sample_rivals(own, true, rng)
             places = np.arange(len(rows))[:, None]
             evidence = [own[None, places, picked], features[:, places, picked + span.start]]
             joined = np.concatenate(evidence).transpose(1, 2, 0)
@@ -96,8 +96,11 @@ def hold_contests(
     return contests
 
 
-def _rivals(log_p: Floats, true: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
-    """Priority sampling: likely classes are always taken, and each other one stands for several."""
+def sample_rivals(log_p: Floats, true: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    """Each row's true column and some others, with the log of how many each stands for.
+
+    This is priority sampling: likely classes are always taken, and an unlikely one counts for more.
+    """
     count = min(RIVALS, log_p.shape[1] - 1)
     importance = np.exp(log_p.clip(min=-60) / 2)
     priority = importance / (1 - rng.random(log_p.shape, np.float32))

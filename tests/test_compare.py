@@ -11,6 +11,7 @@ from sklearn.metrics import recall_score, top_k_accuracy_score
 
 import tapjepa
 from tapjepa import TapJepaError
+from tapjepa.commands.formats import csv_line
 from tests import colours
 from tests.conftest import copy_of
 from tests.test_processes import stop_in_the_second_epoch
@@ -129,6 +130,11 @@ def test_names_stay_text_in_csv_and_latex(learner):
     assert "'=cmd|5%_&\\input{x}" in {
         row["name"] for row in csv.DictReader(predictions.splitlines())
     }
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1"])
+def test_every_start_of_a_formula_is_guarded_and_numbers_are_not(name):
+    assert next(csv.reader([csv_line([name, -1.5, "a=b"])])) == [f"'{name}", "-1.5", "a=b"]
 
 
 def test_status_and_the_report_show_a_run_that_is_still_training(several, tmp_path):

@@ -66,6 +66,15 @@ def test_equations_1_and_2_match_their_direct_statement(seed, replicas, epochs, 
         np.testing.assert_allclose(ours[field], np.average(stage_1, 0, beta[field]), rtol=1e-5)
 
 
+def test_a_run_with_fewer_epochs_takes_the_last_epoch_weights():
+    classes = counted([0], [0], 1, 1)
+    long, short = np.ones((1, 2, 1, 3)) * [[[1]], [[2]]], np.full((1, 1, 1, 3), -3)
+    ensemble = Ensemble([members(classes, long), members(classes, short)])
+    settings = FusionSettings(epoch_weights={field: [1, 4] for field in FIELDS})
+    expected = np.average(sigmoid(np.array([1, 2, -3])), weights=[1, 4, 4])
+    np.testing.assert_allclose(fused(ensemble, 1, settings), [[expected] * 3], rtol=1e-5)
+
+
 def test_runs_with_different_classes_are_aligned():
     first, second = counted([0, 1], [0, 0], 2, 1), counted([1, 1], [0, 1], 2, 2)
     a, b = np.array([[[[1, 2, 3, 4, 5]]]]), -np.array([[[[1, 2, 3, 4, 5, 6]]]]) / 2

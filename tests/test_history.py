@@ -21,6 +21,7 @@ from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.fitting import Remembered, fit_fusion
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.history import SMOOTHING_ACTIONS, History
+from tapjepa.fuse.history_fitting import sample_rivals
 from tapjepa.fuse.memory import HALF_LIVES_NS, Scan
 from tapjepa.probe.recognition import NOTHING, actions_under_way
 from tests import colours
@@ -64,6 +65,15 @@ def test_what_is_remembered_is_the_faded_mean_of_the_scan_up_to_the_cut_off(seed
         )
         expected = weights @ seen / weights.sum(axis=1, keepdims=True).clip(min=1e-300)
         np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_sampled_rivals_stand_for_the_probability_of_all_the_other_classes():
+    rng = np.random.default_rng(0)
+    chances, true = rng.dirichlet(np.ones(1000), 200), rng.integers(1000, size=200)
+    picked, offsets = sample_rivals(np.log(chances).astype(np.float32), true, rng)
+    assert picked[:, 0].tolist() == true.tolist()
+    totals = (np.take_along_axis(chances, picked, 1) * np.exp(offsets)).sum(axis=1)
+    assert totals.mean() == pytest.approx(1, abs=0.03)
 
 
 def test_a_worked_example_of_what_follows_what():

@@ -15,6 +15,7 @@ import tapjepa
 from tapjepa import TapJepaError
 from tests import jobs
 from tests.conftest import copy_of
+from tests.own_probes import MeanProbe
 from tests.test_processes import stop_in_the_second_epoch
 from tests.toys import cli, printed_json, read_zip, sets
 
@@ -41,6 +42,16 @@ def test_the_documented_loop_learns_the_toy_and_becomes_a_run(learner, monkeypat
     exec(documented_code("Your own loop"), {})
     cli("add-run", "mine", "--validation=mine.npz", "--scores=logits")
     assert learner.top1("mine") == [100]
+
+
+def test_a_team_scores_with_the_batch_statistics_that_it_saves(learner):
+    jobs.run([*learner.train(*OWN, "probe.replicas=1", "train.epochs=1"), "--run=team"], 2)
+    folder, data = learner.work / "runs/team/replica0", tapjepa.TokenDataset(learner.work, "test")
+    probe = MeanProbe(data.token_width, data.sizes).eval()
+    probe.load_state_dict(load_file(folder / "epoch1.safetensors"))
+    with torch.no_grad():
+        expected = probe(torch.stack([item["tokens"] for item in data]))
+    np.testing.assert_allclose(np.load(folder / "epoch1.test.npy"), expected, atol=0.004)
 
 
 def test_ones_own_probe_has_plain_buffers_and_dropout_resumes_and_exports(learner, tmp_path):

@@ -88,6 +88,12 @@ def test_predict_gives_the_pipelines_own_scores(learnt, balance, tolerance):
     assert_gives(predictions, [written["test0@5.875"], written["test0@2.875"]], tolerance)
 
 
+def test_each_fields_probabilities_sum_to_one(trained, model):
+    (prediction,) = model.predict(trained.video("P01_103"), 3, top=10_000)
+    for field in FIELDS:
+        assert sum(guess.probability for guess in getattr(prediction, field)) == pytest.approx(1)
+
+
 def test_an_exported_model_needs_no_cache(trained, tmp_path):
     toy, model = copy_of(trained, tmp_path), tmp_path / "model"
     cli("export", "--work", toy.work, "--out", model)

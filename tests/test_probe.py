@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from tapjepa.core.data.labels import Classes
+from tapjepa.core.data.windows import EVALUATION, ClipId
 from tapjepa.core.recipe import ProbeSettings, Recipe
 from tapjepa.core.scoring.objectives import (
     FocalLoss,
@@ -19,8 +20,10 @@ from tapjepa.core.scoring.objectives import (
 from tapjepa.core.store.layout import Layout
 from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.model import AttentiveProbe
+from tapjepa.probe.recognition import NOTHING
 from tapjepa.probe.runner import ProbeRunner
-from tapjepa.probe.schedule import rate_factor
+from tapjepa.probe.schedule import rate_factor, tokens_to_keep
+from tapjepa.probe.step import Stepper
 
 FIELDS = ("verb", "noun", "action")
 CLASSES = Classes(
@@ -125,6 +128,24 @@ def test_a_new_probe_starts_at_the_priors(head):
     np.testing.assert_allclose(
         implied, [7 / 10, 3 / 10, *np.array([2, 4, 5, 2, 6, 3]) / 11], atol=0.005
     )
+
+
+def test_token_dropout_keeps_other_tokens_for_each_clip_and_epoch_in_any_company():
+    shape = runner_for("train.token_dropout=0.75").shape
+    clips = [ClipId("train", EVALUATION, row, f"a{row}", "v", 0) for row in range(2)]
+    kept = np.concatenate([tokens_to_keep(shape, clips, epoch) for epoch in (1, 2)])
+    chosen = {frozenset(tokens) for tokens in kept.tolist()}
+    assert [len(tokens & set(range(48))) for tokens in chosen] == [12] * 4
+    assert tokens_to_keep(shape, clips[1:], 2).tolist() == kept[3:].tolist()
+
+
+def test_recognition_adds_a_quarter_of_its_cross_entropy_where_something_is_under_way():
+    stepper = Stepper(runner_for("history.enabled=true"), replicas=1, batch_clips=2)
+    logits = torch.randn(2, 8 + 5, generator=torch.Generator().manual_seed(0))
+    targets = torch.tensor([[0, 2, 5, 1, 2], [1, 3, 7, NOTHING, NOTHING]])
+    recognition = -logits[0, 8:10].log_softmax(0)[1] - logits[0, 10:].log_softmax(0)[2]
+    expected = focal_loss(logits[:, :8], targets[:, :3]) + recognition / 4
+    torch.testing.assert_close(stepper.loss_of(logits, targets), expected)
 
 
 def test_a_composed_action_adds_its_verbs_and_its_nouns_logits():
