@@ -64,6 +64,8 @@ def _class_name(cell: str) -> str:
     name = " ".join(unicodedata.normalize("NFC", cell).split())
     if not 0 < len(name) <= MAX_NAME_CHARACTERS:
         raise ValueError(f"is not a name of 1 to {MAX_NAME_CHARACTERS} characters")
+    if any(unicodedata.category(character) == "Cc" for character in name):
+        raise ValueError("has a control character")
     return name
 
 
@@ -86,13 +88,17 @@ def _class_names(tables: Sequence[Table], column: str) -> list[str]:
 def _require_one_spelling(
     tables: Sequence[Table], column: str, parse: Callable[[str], str]
 ) -> None:
-    """`Open` beside `open` is far more often a slip than a second class."""
+    """`Open` or `open.` beside `open` is far more often a slip than a second class."""
     spellings: dict[str, str] = {}
     for table in tables:
         for row, name in enumerate(table.column(column, parse)):
-            if (first := spellings.setdefault(name.casefold(), name)) != name:
-                cause = f"{column} {name!r} differs from {first!r} only by case. Use one spelling"
-                raise table.fault(row, cause)
+            letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+            if (first := spellings.setdefault(letters, name)) != name:
+                raise table.fault(
+                    row,
+                    f"{column} {name!r} differs from {first!r} only by case, letter width or a "
+                    "closing mark. Use one spelling",
+                )
 
 
 def _labels(
