@@ -18,7 +18,7 @@ _LATEX = str.maketrans(
 
 def as_json_text(value: object) -> str:
     """Indented JSON. NaN becomes null."""
-    return orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
+    return orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY).decode()
 
 
 def csv_line(cells: Iterable[object]) -> str:
