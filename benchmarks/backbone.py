@@ -126,8 +126,9 @@ def peer_rate(setup: Setup, shape: Shape) -> float:
     return peer_timer(setup, shape)()
 
 
-def peer_flops(shape: Shape) -> float:
-    one_clip = peer_pass(shape, torch.device("meta"), 1, "eager")
+def peer_flops(setup: Setup, shape: Shape) -> float:
+    """Counted on a real pass, since the peer reads its masks' values."""
+    one_clip = peer_pass(shape, setup.device, 1, "eager")
     with FlopCounterMode(display=False) as counter:
         one_clip()
     return counter.get_total_flops()
@@ -161,7 +162,7 @@ def measure(setup: Setup) -> list[Row]:
             "peer, clips/s": median(rates["peer"]),
             "ours / peer": ratio_range(rates["ours"], rates["peer"]),
             "our TFLOP": flops / 1e12,
-            "peer's TFLOP": peer_flops(shape) / 1e12,
+            "peer's TFLOP": peer_flops(setup, shape) / 1e12,
             "fraction of the matrix rate": f"{median(rates['ours']) * flops / limit:.0%}",
             "matrix TFLOP/s": limit / 1e12,
         }

@@ -23,7 +23,7 @@ def measure(setup: Setup) -> list[Row]:
     # Meta's loop is charged for its training clips alone, and for none of its scoring.
     trained = costs["full"].trained_clips
     backbone = trained * clip_flops(ARCHITECTURES["ViT-G"], PAPER.frames, PAPER.resolution)
-    probes = trained * REPLICAS * plain_flops(setup, "full", checkpoints=True)[0]
+    probes = trained * REPLICAS * plain_flops(setup, "full", checkpoints=True)
     rows = [
         {"job": "Meta's loop", "backbone, EFLOP": backbone / 1e18, "probes, EFLOP": probes / 1e18}
     ]

@@ -8,6 +8,8 @@ from statistics import median
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Row, Setup, in_turn, ratio_range
@@ -79,14 +81,15 @@ def plain_timer(setup: Setup, name: str, checkpoints: bool) -> Callable[[], floa
     return partial(per_clip, step, update, clips, setup.device)
 
 
-def plain_flops(setup: Setup, name: str, checkpoints: bool) -> tuple[float, float]:
-    """The baseline's counted FLOPs to train on a clip, and to score one."""
-    probe, tokens, labels = plain_inputs(runner_of(setup, name), 1, torch.device("meta"))
-    with FlopCounterMode(display=False) as training:
-        plain_gradients(probe, tokens, labels, checkpoints, nullcontext)
-    with FlopCounterMode(display=False) as scoring:
-        plain_logits(probe, tokens, False)
-    return training.get_total_flops(), scoring.get_total_flops()
+def plain_flops(setup: Setup, name: str, checkpoints: bool) -> float:
+    """The baseline's counted FLOPs to train on a clip."""
+    runner = runner_of(setup, name)
+    # The counter knows no fused attention kernel of the CPU's.
+    with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH):
+        probe, tokens, labels = plain_inputs(runner, 1, torch.device("cpu"))
+        with FlopCounterMode(display=False) as counter:
+            plain_gradients(probe, tokens, labels, checkpoints, nullcontext)
+    return counter.get_total_flops()
 
 
 @functools.cache
@@ -121,7 +124,7 @@ def measure(setup: Setup) -> list[Row]:
                 "ours, ms": 1000 * median(times["ours"]),
                 "baseline / ours": ratio_range(times[kind], times["ours"]),
                 "the same in counted FLOPs": round(
-                    plain_flops(setup, name, checkpoints)[0] / shape.training_flops, 2
+                    plain_flops(setup, name, checkpoints) / shape.training_flops, 2
                 ),
             }
             for kind, checkpoints in kinds.items()
