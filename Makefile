@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 TAPJEPA = $(BIN)/python -m tapjepa
 # Without the `--`, torchrun takes `--run` for its own `--run-path`.
-TORCHRUN = $(BIN)/torchrun --standalone --nproc-per-node $(1) -m -- tapjepa
+TORCHRUN = $(BIN)/python -m tapjepa.commands.torchrun --standalone --nproc-per-node $(1) -m -- tapjepa
 launch = $(if $(filter 0 1,$(1)),$(TAPJEPA),$(TORCHRUN))
 
 quote = '$(subst ','\'',$(patsubst ~/%,$(HOME)/%,$(1)))'

@@ -70,5 +70,5 @@ def _noting_faults(
             update_record(store, result.key.video_id, first_frame_ns=result.first_frame_ns)
         else:
             if result.stand_in_frames:
-                update_record(store, result.key.video_id, faulty=True)
+                update_record(store, result.key.video_id, faulty=True, has_stand_ins=True)
             yield result

@@ -6,7 +6,13 @@ from pathlib import Path
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import TapJepaError, VideoError, first_few
 from tapjepa.core.store import lineage
-from tapjepa.core.store.editing import open_for_writing, record_sources, remove_clips
+from tapjepa.core.store.editing import (
+    clear_mended_faults,
+    open_for_writing,
+    record_sources,
+    remove_clips,
+    retire_clips,
+)
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import lock_file
@@ -19,8 +25,8 @@ from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.shares import share, share_of_each_video
 from tapjepa.extract.survey import Survey, survey
+from tapjepa.extract.video.identity import is_hashed_whole
 from tapjepa.extract.video.sources import find_sources
-from tapjepa.extract.video.workers import Failure
 
 METHOD = {"window": 1, "augmentation": 1}
 """Raise one of these with any change to the code that would give a draw other frames or pixels."""
@@ -84,6 +90,7 @@ def _extract_share(
     usable = [clip for clip in mine if clip.video_id in found.choices]
     pending = set(store.pending(request))
     fill_store(store, backbone, [clip for clip in usable if clip in pending], found, options)
+    clear_mended_faults(store)
     found.require_no_failures()
     return store
 
@@ -99,14 +106,16 @@ def _my_clips(request: Request, options: Options) -> list[ClipId]:
 def _settle_sources(store: TokenStore, found: Survey, mine: list[ClipId], options: Options) -> None:
     """Record the sources, drop those that the store refuses, and clear what is to be redone."""
     for video in record_sources(store, found.origins, options.redo):
-        path = found.choices.pop(video).source.path
-        cause = (
-            f"{path} is not the file that its stored clips were cut from. Put that one back, or "
-            f"redo them from this one with `--redo {video}`"
-        )
-        found.fail(Failure(video, cause))
-    redone = options.redo & found.choices.keys()
-    remove_clips(store, [clip for clip in mine if clip.video_id in redone])
+        found.refuse(video)
+    if not (redone := options.redo & found.choices.keys()):
+        return
+    # Views that the recipe no longer asks for are no process's part, so each clears them.
+    others = set(store.work.request.clips({})) - set(mine)
+    old = [clip for clip in store.stored_clips() if clip.video_id in redone and clip not in others]
+    # A repair may lie between the samples by which a large source is known.
+    unproved = {video for video in redone if not is_hashed_whole(found.choices[video].source.path)}
+    retire_clips(store, [clip for clip in old if clip.video_id in unproved])
+    remove_clips(store, old)
 
 
 def _what_remains(store: TokenStore, request: Request) -> str:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from tapjepa.core.recipe import Recipe, parse_sets
 from tapjepa.core.recipe_files import SHIPPED, recipe_settings
+from tapjepa.core.store.editing import with_views_of
 from tapjepa.core.store.lineage import VIEW_SETTINGS
 from tapjepa.core.store.tokens import has_store
 from tapjepa.core.store.work import STORE_NAME, Work
+from tapjepa.core.system.console import say
 
 
 def choose_recipe(name: str | None, root: Path | None, sets: Iterable[str]) -> Recipe:
@@ -16,11 +18,18 @@ def choose_recipe(name: str | None, root: Path | None, sets: Iterable[str]) -> R
     A store keeps its views unless the user's own file or `--set` names others. So the same command
     never starts days of new extraction because a default has changed.
     """
-    stored = Work.open(root).recipe if root is not None and Work.exists(root) else None
-    if name is None and stored:
-        return stored.with_sets(sets)
-    settings = recipe_settings(name or "full")
-    if root and stored and has_store(root / STORE_NAME):
-        views = {key: value for key, value in stored.flat().items() if key in VIEW_SETTINGS}
-        settings = settings | views if name in SHIPPED else views | settings
-    return Recipe().updated(settings | parse_sets(sets))
+    if root is None or not Work.exists(root):
+        return Recipe().updated(recipe_settings(name or "full") | parse_sets(sets))
+    stored = Work.open(root).recipe
+    settings = stored.flat() if name is None else recipe_settings(name)
+    if not has_store(root / STORE_NAME):
+        return Recipe().updated(settings | parse_sets(sets))
+    views = {key: value for key, value in stored.flat().items() if key in VIEW_SETTINGS}
+    settings = settings | views if name in SHIPPED else views | settings
+    asked = Recipe().updated(settings | parse_sets(sets))
+    if (kept := with_views_of(stored, asked)) != asked:
+        say(
+            f"A store gives up no training view, so {root} keeps cache.draws={kept.cache.draws} "
+            f"and cache.plain={str(kept.cache.plain).lower()}. `train-probes` can use fewer."
+        )
+    return kept

@@ -33,6 +33,14 @@ class Survey(NamedTuple):
         say(f"Bad video {failure}")
         self.failures.append(failure)
 
+    def refuse(self, video_id: str) -> None:
+        """Drop a source that is not the one that a video's stored clips came from."""
+        cause = (
+            f"{self.choices.pop(video_id).source.path} is not the file that its stored clips were "
+            f"cut from. Put that one back, or redo them from this one with `--redo {video_id}`"
+        )
+        self.fail(Failure(video_id, cause))
+
     def require_no_failures(self) -> None:
         """Raise an error if any video was bad."""
         if videos := sorted({failure.video_id for failure in self.failures}):

@@ -39,6 +39,8 @@ class Loop:
         self.yardsticks = Yardsticks.of(stepper, schedule)
         self.replicas = [Replica(number, stepper.runner) for number in folders]
         for replica in self.replicas:
+            if self.team.is_leader:
+                folders[replica.number].commit()
             replica.resume(folders[replica.number])
         self._saved_at = time.monotonic()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tapjepa.core.data.holdout import holdout_fraction
-from tapjepa.core.errors import first_few
+from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import Recipe, parse_sets
 from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import judge
@@ -28,6 +28,11 @@ def run_to_train(work: Work, store: TokenStore, name: str, sets: Iterable[str]) 
         "Training cannot change the cache",
         "Give that setting to `tapjepa extract`, with a new --work.",
     )
+    if missing := set(recipe.extra_gaps) - {*base.extra_gaps, *work.recipe.extra_gaps}:
+        raise TapJepaError(
+            f"The store has no view {min(missing).name}. Give clip.extra_gaps to `tapjepa "
+            "extract`; every run then scores those gaps."
+        )
     if old is None:
         return describe_run(work, store, folder, recipe, epoch_views(recipe, recipe.train.epochs))
     judge(lineage.probe_settings(base), lineage.probe_settings(recipe)).require_current(

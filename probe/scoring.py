@@ -82,7 +82,7 @@ class Scorer:
         rows = list(self.clips[part])
         mine = [self.clips[part][row] for row in self.team.my_part(rows)]
         batches = [mine[start : start + size] for start in range(0, len(mine), size)]
-        at_once = self.runner.micro_batch(len(probes), size, len(shape.seen)).clips
+        micro = self.runner.micro_batch(len(probes), size, len(shape.seen))
         for probe in probes:
             self.team.share_buffers(probe)
 
@@ -90,7 +90,12 @@ class Scorer:
         shown = self.team.number == 0 and self.team.is_leader
         with progress(f"Scoring {part}", len(mine), "clip", show=shown, brief=True) as bar:
             for records in self.stream.batches(self.pacer.paced(stage, batches)):
-                logits = self.runner.score(probes, records, at_once)[..., columns]
+                while True:
+                    try:
+                        logits = self.runner.score(probes, records, micro.clips)[..., columns]
+                        break
+                    except torch.OutOfMemoryError:
+                        micro = micro.smaller()
                 own[:, done : done + len(records)] = logits.cpu().numpy()
                 done += len(records)
                 bar.update(len(records))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tapjepa.core.arrays import Ints
 from tapjepa.core.nn.compilation import Backpropagation
-from tapjepa.core.nn.devices import fastest_attention
+from tapjepa.core.nn.devices import cudnn_gradients_are_sound, fastest_attention
 from tapjepa.probe.memory import MicroBatch
 from tapjepa.probe.recognition import NOTHING
 from tapjepa.probe.replica import Replica
@@ -47,6 +47,7 @@ class Stepper:
         if runner.own_class:
             # Its batch statistics should be those of plain torch, so batches stay whole.
             self.micro = MicroBatch(batch_clips)
+        self._with_cudnn = cudnn_gradients_are_sound(runner.device, runner.shape.kept_tokens)
         self._offset = torch.from_numpy(runner.objective.offset()).to(runner.device)
         self._backpropagate = Backpropagation(self._loss, runner.device, compiled, runner.autocast)
 
@@ -81,7 +82,7 @@ class Stepper:
                     torch.manual_seed(replica.seed(replica.steps, start, self.team.place))
                 scale = replica.loss_scale.factor if replica.loss_scale else 1.0
                 arguments = replica.probe, self.runner.own_copy(tokens), targets[some]
-                with fastest_attention():
+                with fastest_attention(self._with_cudnn):
                     loss = self._backpropagate(
                         replica.parameters,
                         scale / batch.whole_size,

@@ -1,6 +1,7 @@
 """The training run: check the store and the run's name, then do what is left to do."""
 
 import math
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -43,6 +44,11 @@ class Options:
 
 def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -> Run:
     """Train a run, resume it, or bring its scores up to date."""
+    if Rank.in_job().total > 1 and "MASTER_ADDR" not in os.environ:
+        raise TapJepaError(
+            "WORLD_SIZE is set but MASTER_ADDR is not, so the processes cannot meet. Start them "
+            "with torchrun, or unset WORLD_SIZE and give each its own --replicas."
+        )
     store = TokenStore(work)
     run = run_to_train(work, store, name, sets)
     if run.stored.imported:

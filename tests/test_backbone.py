@@ -70,7 +70,7 @@ def test_all_eight_released_checkpoints_build(shared, tmp_path):
         assert architecture.encoder.heads == entry["encoder_heads"]
         assert architecture.predictor.heads == entry["predictor_heads"]
         assert architecture.distilled == ("dist" in name)
-        assert catalogue.released_width(name) == architecture.encoder.width
+        assert catalogue.released(name).width == architecture.encoder.width
 
 
 def test_a_released_model_without_its_last_block_is_refused(shared, tmp_path):

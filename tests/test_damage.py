@@ -75,6 +75,18 @@ def test_damaged_scores_of_an_epoch_with_no_probe_are_only_refused(learner):
     learner.submit()
     with pytest.raises(TapJepaError, match="probe was not kept"):
         learner.submit(*sets("fusion.first_epoch=1"))
+    learner.verify()
+    with pytest.raises(TapJepaError, match="probe was not kept"):
+        learner.submit(*sets("fusion.first_epoch=1"))
+
+
+def test_verify_writes_zarrs_own_descriptions_anew(learnt, learner):
+    names = ["tokens.zarr/validation/zarr.json", "tokens.zarr/validation/evaluation/zarr.json"]
+    for name in names:
+        flip_a_bit(learner.work / name)
+    learner.verify()
+    for name in names:
+        assert (learner.work / name).read_bytes() == (learnt.work / name).read_bytes()
 
 
 def test_a_damaged_state_is_never_resumed(trained, toy):

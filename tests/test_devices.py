@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tapjepa import TapJepaError
+from tapjepa.commands.cli import main
 from tapjepa.core.nn import devices
-from tapjepa.core.nn.devices import choose_device
+from tapjepa.core.nn.devices import choose_device, cudnn_gradients_are_sound
 from tapjepa.core.system import nvidia
 from tests.simulated_gpu import Card, simulated_gpu
 
@@ -134,3 +135,22 @@ def test_threads_keep_to_the_jobs_cores_unless_the_user_chose(monkeypatch, chose
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     choose_device("cpu")
     assert calls == threads
+
+
+@pytest.mark.parametrize(
+    ("version", "tokens", "is_sound"),
+    [(92400, 9792, False), (92400, 9728, True), (92600, 9792, True)],
+)
+def test_cudnn_is_not_trained_with_where_it_may_give_nan(monkeypatch, version, tokens, is_sound):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+    assert cudnn_gradients_are_sound(torch.device("cuda"), tokens) is is_sound
+
+
+def test_a_full_gpu_ends_in_a_message(monkeypatch):
+    def fail(**_):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nMore.")
+
+    monkeypatch.setattr("tapjepa.commands.cli.app", fail)
+    monkeypatch.setattr("tapjepa.commands.cli.reuse_freed_memory", lambda: None)
+    with pytest.raises(SystemExit, match=r"CUDA out of memory\.\nIs another program"):
+        main()

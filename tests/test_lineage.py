@@ -263,3 +263,70 @@ def test_a_video_that_is_trained_on_is_never_held_out(learner, capsys):
     cli(*learner.train("train.epochs=1", "train.holdout=0.8"), "--run", "most")
     learner.submit("--run", "most")
     assert "on 48 actions of 4 videos" in capsys.readouterr().out
+
+
+def test_a_batch_that_asks_for_fewer_draws_still_gets_those_of_the_store(fresh, capsys):
+    late = fresh.video("P01_102")
+    aside = late.rename(fresh.work.parent / "aside")
+    cli(*fresh.extract("cache.draws=2"), "--present")
+    aside.rename(late)
+    cli(*fresh.extract("cache.draws=0"), "--present")
+    said = capsys.readouterr().err
+    assert "keeps cache.draws=2" in said
+    assert "0 of 7 videos remain" in said
+    assert printed_json("status", "--work", fresh.work)["store"]["videos"]["remaining"] == []
+
+
+def test_redoing_a_source_that_is_known_by_samples_makes_its_runs_stale(learner, monkeypatch):
+    monkeypatch.setattr("tapjepa.extract.run.is_hashed_whole", lambda path: False)
+    before = learner.chunks()
+    cli(*learner.extract(), "--redo", "train0")
+    assert learner.chunks() == before
+    assert state_of(learner) == "stale"
+
+
+def test_redoing_a_video_clears_views_that_are_no_longer_asked_for(learner):
+    cli(*learner.extract("clip.extra_gaps=0.5"))
+    before = {name for name in learner.chunks() if "gap0.5" in name}
+    cli(*learner.extract("clip.extra_gaps=2"), "--redo", "validation0")
+    assert {name for name in learner.chunks() if "gap0.5" in name} < before
+
+
+def test_a_video_that_was_once_skipped_is_not_replaced_unasked(learner):
+    cli(*learner.extract(), "--skip-video", "train0")
+    cli(*learner.extract())
+    other_scenes(learner, "train0")
+    for verb in ("check", "extract"):
+        with pytest.raises(TapJepaError, match=r"Bad videos \(1\): train0"):
+            cli(*learner.extract(verb=verb))
+
+
+def test_a_compacted_store_keeps_its_own_settings_and_follows_its_source_in_others(toy, tmp_path):
+    small = replace(toy, work=tmp_path / "small")
+    compact = ["compact", "--work", toy.work, "--out", small.work]
+    cli(*compact, *sets("cache.draws=0", "cache.bits=4"))
+    cli(*toy.extract("clip.extra_gaps=0.5"))
+    cli(*compact)
+    assert {name.split("/")[1] for name in small.chunks()} == {"evaluation", "gap0.5"}
+
+
+@pytest.mark.parametrize("other", ["seed", "weights", "number"])
+def test_a_replica_of_another_run_is_refused(learnt, learner, tmp_path, other):
+    donor, run = replace(learner, work=tmp_path / "donor"), learner.work / "runs/default"
+    theirs = run / "replica0"
+    if other != "number":
+        if other == "weights":
+            donor = replace(donor, checkpoint=make_checkpoint(tmp_path / "other.pt", seed=1))
+        cli(*donor.extract())
+        cli(*donor.train(f"train.seed={int(other == 'seed')}"), "--replicas=1")
+        theirs = donor.work / "runs/default/replica1"
+    shutil.rmtree(run / "replica1")
+    shutil.copytree(theirs, run / "replica1")
+    for command in (learner.submit, learner.verify, lambda: cli(*learner.train())):
+        with pytest.raises(TapJepaError, match="replica1 is of another run"):
+            command()
+
+
+def test_training_cannot_ask_for_a_gap_that_was_not_extracted(learner):
+    with pytest.raises(TapJepaError, match=r"no view gap0\.5"):
+        cli(*learner.train("clip.extra_gaps=0.5"))

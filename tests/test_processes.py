@@ -1,5 +1,6 @@
 """Training on many processes."""
 
+import subprocess
 import threading
 import time
 from datetime import timedelta
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tapjepa import TapJepaError
 from tapjepa.core.store.work import lock_file
 from tapjepa.core.system.board import Board
 from tapjepa.core.system.locks import locked
@@ -18,7 +20,7 @@ from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.teams import Team
 from tests import jobs
 from tests.test_training import assert_same_up_to_rounding
-from tests.toys import cli, spawn
+from tests.toys import cli, command, spawn
 
 
 def forbid_process_groups():
@@ -122,3 +124,18 @@ def test_replicas_that_do_not_fit_at_once_train_in_turns(trained, toy, monkeypat
     cli(*toy.train())
     assert "train in 2 turns" in capsys.readouterr().err
     assert_same_up_to_rounding(toy.work / "runs/default", trained.work / "runs/default")
+
+
+def test_a_mistake_under_the_makefiles_launcher_ends_in_its_own_message(toy):
+    line = command(*toy.train("train.epoch=3"), processes=2)
+    line[line.index("torch.distributed.run")] = "tapjepa.commands.torchrun"
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: ")
+
+
+def test_processes_that_cannot_meet_are_refused(toy, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(TapJepaError, match="MASTER_ADDR"):
+        cli(*toy.train())

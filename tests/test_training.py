@@ -156,7 +156,13 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_changes_nothing(
         if not engine.micro.recompute:
             raise torch.OutOfMemoryError
 
+    def score_one_at_a_time(runner, probes, records, clips_at_once, score=ProbeRunner.score):
+        if clips_at_once > 1:
+            raise torch.OutOfMemoryError
+        return score(runner, probes, records, clips_at_once)
+
     monkeypatch.setattr(Stepper, "_accumulate", cramped)
+    monkeypatch.setattr(ProbeRunner, "score", score_one_at_a_time)
     cli(*toy.train(), "--cache-gb", 0)
     assert_same_up_to_rounding(toy.work / "runs/default", trained.work / "runs/default")
 

@@ -61,11 +61,6 @@ def released(checkpoint: str) -> Release | None:
     return RELEASES.get(checkpoint.removesuffix(".pt"))
 
 
-def released_width(checkpoint: str) -> int | None:
-    """The encoder's width, where the name alone tells it."""
-    return release.width if (release := released(checkpoint)) else None
-
-
 def fetch(checkpoint: str) -> Path:
     """The local file or folder of a path, a released name or a Hugging Face id."""
     if checkpoint and Path(checkpoint).exists():

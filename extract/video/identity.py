@@ -27,6 +27,11 @@ def content_id(path: Path) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
+def is_hashed_whole(path: Path) -> bool:
+    """Whether an equal id proves that no byte of a source has changed."""
+    return path.is_file() and path.stat().st_size <= WHOLE_FILE_BYTES
+
+
 def _sample(path: Path, whole_up_to: int, samples: int, sample_bytes: int) -> list[bytes]:
     """A file's size, then all its bytes or evenly spread samples of them."""
     size = path.stat().st_size

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from tapjepa.commands.job_cost import JobCost
 from tapjepa.core.errors import TapJepaError
+from tapjepa.core.store.editing import judge_sources
+from tapjepa.core.store.lineage import Standing
 from tapjepa.core.store.request import Request
 from tapjepa.core.system.console import format_bytes
 from tapjepa.extract.decoding import decode_clips
@@ -64,7 +66,12 @@ def _survey(plan: Plan, data_roots: list[Path], videos: set[str], options: Optio
     candidates = find_sources(data_roots, videos, plan.request.annotations)
     needed = {clip.video_id for clip in plan.pending} if plan.store else videos
     at_hand = {video for video in videos if candidates[video]}
-    found = survey(candidates, needed | at_hand, {}, options)
+    records = plan.store.header.videos if plan.store else {}
+    found = survey(candidates, needed | at_hand, records, options)
+    if plan.store:
+        for video, standing in judge_sources(plan.store, records, found.origins).items():
+            if standing is Standing.REFUSED:
+                found.refuse(video)
     done = (
         f"; {len(videos - needed - at_hand):,} more are done" if videos - needed - at_hand else ""
     )

@@ -47,3 +47,10 @@ def main() -> None:
         app(prog_name="tapjepa")
     except (TapJepaError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except RuntimeError as error:
+        if not isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+            raise
+        sys.exit(
+            f"Error: {str(error).splitlines()[0]}\nIs another program using the GPU? What is done "
+            "is kept, and the same command continues."
+        )

@@ -12,14 +12,14 @@ import torch
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.nn.codec import decode, encode, pool
-from tapjepa.core.recipe import Recipe
+from tapjepa.core.recipe import Recipe, parse_sets
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store import lineage
 from tapjepa.core.store.editing import follow_editions, open_for_writing
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.lineage import judge
-from tapjepa.core.store.tokens import TokenStore
-from tapjepa.core.store.work import Work, lock_file
+from tapjepa.core.store.tokens import TokenStore, has_store
+from tapjepa.core.store.work import STORE_NAME, Work, lock_file
 from tapjepa.core.system.console import progress, say
 from tapjepa.core.system.files import remove_abandoned
 from tapjepa.core.system.locks import locked
@@ -35,7 +35,8 @@ def compact(root: Path, out: Path, sets: Iterable[str]) -> None:
     source = TokenStore(Work.open(root))
     if out.resolve() in (source.work.root.resolve(), source.work.home.resolve()):
         raise TapJepaError("--out must be another folder than --work.")
-    request = replace(source.work.request, recipe=_compact_recipe(source, out, sets))
+    own = _own_settings(source, out) | parse_sets(sets)
+    request = replace(source.work.request, recipe=_compact_recipe(source, own))
     source.require_complete(source.pending(request))
     with locked(lock_file(out, "compact"), f"writing {out}"):
         plan = Plan.of(out, request, source.layout.width)
@@ -43,7 +44,8 @@ def compact(root: Path, out: Path, sets: Iterable[str]) -> None:
         kept = {key: value for key, value in source.fingerprint.items() if key not in DERIVABLE}
         origin = f"{source.layout.tokens} tokens at {source.layout.bits} bits"
         fingerprint = kept | lineage.token_settings(request.recipe) | {"derived_from": origin}
-        store = open_for_writing(out, request, source.work.data_roots, plan.layout, fingerprint)
+        roots = source.work.data_roots
+        store = open_for_writing(out, request, roots, plan.layout, fingerprint, own)
         follow_editions(store, source)
         remove_abandoned(store.path)
         clips = store.pending(request)
@@ -56,18 +58,21 @@ def compact(root: Path, out: Path, sets: Iterable[str]) -> None:
     say(f"Wrote {len(clips):,} clips to {out}." if clips else f"Nothing to do: {out} is complete.")
 
 
-def _compact_recipe(source: TokenStore, out: Path, sets: Iterable[str]) -> Recipe:
-    """By default that of `compact`. A store that is being repaired keeps its own."""
-    old, default = source.work.recipe, load_recipe("compact").cache
-    smaller: dict[str, object] = {"cache.bits": min(default.bits, old.cache.bits)}
-    if not source.layout.pooled:
-        smaller["cache.max_tokens"] = default.max_tokens
+def _own_settings(source: TokenStore, out: Path) -> dict[str, object]:
+    """By default those of `compact`. A store that is being repaired keeps what it was given."""
     if Work.exists(out):
-        smaller = {
-            key: value for key, value in Work.open(out).recipe.flat().items() if key in DERIVABLE
-        }
-    new = old.updated(smaller).with_sets(sets)
+        work = Work.open(out)
+        given = TokenStore(work).header.own_settings if has_store(out / STORE_NAME) else ()
+        return {k: v for k, v in work.recipe.flat().items() if k in (*DERIVABLE, *given)}
+    default = load_recipe("compact").cache
+    smaller: dict[str, object] = {"cache.bits": min(default.bits, source.work.recipe.cache.bits)}
+    return smaller if source.layout.pooled else smaller | {"cache.max_tokens": default.max_tokens}
 
+
+def _compact_recipe(source: TokenStore, own: dict[str, object]) -> Recipe:
+    """The source's recipe with these settings, if a store of it can be derived."""
+    old = source.work.recipe
+    new = old.updated(own)
     problem = f"Cannot derive that from {source.path}"
     fixed = {k: v for k, v in lineage.extraction_settings(old).items() if k not in DERIVABLE}
     advice = "Give that setting to `tapjepa extract`, with a new --work."

@@ -7,7 +7,7 @@ from tapjepa.commands.verify_clips import Finding, examine
 from tapjepa.core.errors import DamageError, StoreError, first_few
 from tapjepa.core.store.documents import Document
 from tapjepa.core.store.editing import retire_clips, video_records
-from tapjepa.core.store.header import StoreHeader
+from tapjepa.core.store.header import StoreHeader, mend_zarr_nodes
 from tapjepa.core.store.replicas import EpochEntry, Ledger, Outcome, ReplicaFolder, StepEntry
 from tapjepa.core.store.runs import Run, RunDocument
 from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
@@ -77,6 +77,8 @@ def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
         # Writing the documents renews their spare copies, and brings them to today's format.
         with video_records(store):
             Work.open(work.root).save()
+        for path in mend_zarr_nodes(store.path, work.request, store.layout):
+            say(f"{path} was not as zarr would write it, and is written anew.")
         _bring_back_whole_clips(store)
         retire_clips(store, [clip for clip, fault in bad.items() if fault is not Finding.DAMAGED])
         for clip in found[Finding.DAMAGED]:
@@ -99,6 +101,7 @@ def _bring_back_whole_clips(store: TokenStore) -> None:
 def _run_problems(work: Work, name: str) -> Iterator[str]:
     try:
         run = Run.open(work, work.root / "runs" / name)
+        _forget_lost_scores(run)
         faults = [fault for replica in run.replicas for fault in _replica_faults(replica)]
     except DamageError as error:
         yield str(error)
@@ -110,6 +113,19 @@ def _run_problems(work: Work, name: str) -> Iterator[str]:
         if not faults and is_writable(run.folder):
             with locked(lock_file(work.root, "runs")):
                 Run.open(work, run.folder).save()
+
+
+def _forget_lost_scores(run: Run) -> None:
+    """Scores of an epoch that is not fused cannot be made again, and no default needs them."""
+    for replica in run.replicas:
+        if replica.status() == "unfinished" or not is_writable(replica.path):
+            continue
+        early = tuple(f"epoch{epoch}." for epoch in range(1, run.fused_epochs.start))
+        for name in [name for name in replica.ledger.checksums if name.startswith(early)]:
+            if name.endswith(".npy") and not replica.is_intact(name):
+                del replica.ledger.checksums[name]
+                replica.commit()
+                say(f"{replica.path / name} is lost. Its epoch is not fused, and now cannot be.")
 
 
 def _replica_faults(replica: ReplicaFolder) -> Iterator[str]:

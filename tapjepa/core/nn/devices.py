@@ -80,16 +80,19 @@ def require_precision(precision: str, device: torch.device, setting: str) -> Non
 
 
 @contextmanager
-def fastest_attention() -> Iterator[None]:
+def fastest_attention(with_cudnn: bool = True) -> Iterator[None]:
     """Prefer cuDNN's kernel on a GPU. torch takes the next where one does not fit the shapes."""
-    order = [
-        SDPBackend.CUDNN_ATTENTION,
-        SDPBackend.FLASH_ATTENTION,
-        SDPBackend.EFFICIENT_ATTENTION,
-        SDPBackend.MATH,
-    ]
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    order = [SDPBackend.CUDNN_ATTENTION, *others] if with_cudnn else others
     with sdpa_kernel(order, set_priority=True):
         yield
+
+
+def cudnn_gradients_are_sound(device: torch.device, tokens: int) -> bool:
+    """Before 9.26, cuDNN's attention is reported to give NaN gradients at some lengths."""
+    if device.type != "cuda" or tokens % 128 != 64:
+        return True
+    return (torch.backends.cudnn.version() or 0) >= 92600
 
 
 def maybe_compile(function: Function, device: torch.device, wanted: bool | None) -> Function:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import StoreError
+from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage
 from tapjepa.core.store.header import Origin, StoreHeader, VideoRecord, write_zarr_nodes
 from tapjepa.core.store.layout import Layout
@@ -40,7 +41,12 @@ def existing_store(root: Path, request: Request) -> TokenStore | None:
 
 
 def open_for_writing(
-    root: Path, request: Request, data_roots: list[Path], layout: Layout, fingerprint: Facts
+    root: Path,
+    request: Request,
+    data_roots: list[Path],
+    layout: Layout,
+    fingerprint: Facts,
+    own_settings: Collection[str] = (),
 ) -> TokenStore:
     """Start a store, or extend one that was made in the same way."""
     with locked(lock_file(root, "store")):
@@ -52,7 +58,8 @@ def open_for_writing(
                 )
             verdict = judge(old.fingerprint, fingerprint)
             verdict.require_current(f"{root} holds tokens made otherwise", GO_BACK)
-            request, videos = _with_views_of(old.work.request, request), dict(old.header.videos)
+            request = replace(request, recipe=with_views_of(old.work.recipe, request.recipe))
+            videos = dict(old.header.videos)
         for video in request.skipped_videos & videos.keys():
             videos[video] = videos[video].model_copy(update={"faulty": True})
         actions: Facts = {}
@@ -66,19 +73,20 @@ def open_for_writing(
             record=layout.dtype.descr,
             encoder_tokens=layout.encoder_tokens,
             videos=videos,
+            own_settings=tuple(sorted(own_settings)),
         ).write(work.store_path / "zarr.json")
         write_zarr_nodes(work.store_path, request, layout)
         work.save()
         return TokenStore(work)
 
 
-def _with_views_of(old: Request, new: Request) -> Request:
-    """A store never forgets a view that runs train on."""
+def with_views_of(old: Recipe, new: Recipe) -> Recipe:
+    """The new recipe, for a store that had the old. It never forgets a view that runs train on."""
     views = {
-        "cache.draws": max(old.recipe.cache.draws, new.recipe.cache.draws),
-        "cache.plain": old.recipe.cache.plain or new.recipe.cache.plain,
+        "cache.draws": max(old.cache.draws, new.cache.draws),
+        "cache.plain": old.cache.plain or new.cache.plain,
     }
-    return replace(new, recipe=new.recipe.updated(views))
+    return new.updated(views)
 
 
 @contextmanager
@@ -100,39 +108,62 @@ def update_record(store: TokenStore, video_id: str, **changes: Any) -> None:
             records[video_id] = records[video_id].model_copy(update=changes)
 
 
+def clear_mended_faults(store: TokenStore) -> None:
+    """A video that was bad or skipped, and is now whole, is no longer waiting to be replaced."""
+    if not any(record.faulty for record in store.header.videos.values()):
+        return
+    request = store.work.request
+    with video_records(store) as records:
+        lacking = {clip.video_id for clip in store.pending(request)} | request.skipped_videos
+        for video, record in records.items():
+            if not record.has_stand_ins and video not in lacking:
+                records[video] = record.model_copy(update={"faulty": False})
+
+
+def judge_sources(
+    store: TokenStore,
+    records: Mapping[str, VideoRecord],
+    origins: Mapping[str, Origin],
+    redo: Collection[str] = (),
+) -> dict[str, Standing]:
+    """The standing of the clips of each video whose source is not the recorded one.
+
+    The clips of two sources are never mixed. Those of the old one may be replaced if the user asks
+    for that, or if it was faulty and so was meant to be. Otherwise the new one is refused.
+    """
+    changed = {
+        video: origin
+        for video, origin in origins.items()
+        if video not in records or _content_id(records[video]) != origin.content_id
+    }
+    with_clips = {clip.video_id for clip in store.stored_clips()} if changed else set()
+    standings = {}
+    for video, origin in changed.items():
+        record = records.get(video)
+        renewable = not record or record.faulty or video in redo or video not in with_clips
+        made_from = {video: _content_id(record) if record else None}
+        if record and not record.origin and not renewable:
+            # Clips from before sources were recorded are taken to come from the first one seen.
+            made_from = {}
+        standings[video] = judge(made_from, {video: origin.content_id}, renewable).standing
+    return standings
+
+
 def record_sources(
     store: TokenStore, origins: Mapping[str, Origin], redo: Collection[str]
 ) -> list[str]:
-    """Record what each video's clips will be cut from, and return the videos that are refused.
-
-    The clips of two sources are never mixed. Those of the old one are removed if the user asks
-    for that, or if it was faulty and so was meant to be replaced. Otherwise the new one is refused.
-    """
-    refused, renewed = [], {}
+    """Record what each video's clips will be cut from, and return the videos that are refused."""
     with video_records(store) as records:
-        changed = {
-            video: origin
-            for video, origin in origins.items()
-            if video not in records or _content_id(records[video]) != origin.content_id
-        }
-        with_clips = {clip.video_id for clip in store.stored_clips()} if changed else set()
-        for video, origin in changed.items():
-            record = records.get(video)
-            renewable = not record or record.faulty or video in redo or video not in with_clips
-            if record and not record.origin and not renewable:
-                # Clips from before sources were recorded are taken to come from the first one seen.
-                records[video] = record.model_copy(update={"origin": origin})
-                continue
-            made_from = {video: _content_id(record) if record else None}
-            if judge(made_from, {video: origin.content_id}, renewable).standing is Standing.REFUSED:
-                refused.append(video)
-            else:
-                renewed[video] = VideoRecord(
-                    edition=lineage.digest(origin.content_id), origin=origin
-                )
-        _remove_videos(store, renewed)
-        records |= renewed
-    return refused
+        standings = judge_sources(store, records, origins, redo)
+        _remove_videos(store, {v for v, own in standings.items() if own is Standing.OUTDATED})
+        for video, standing in standings.items():
+            origin = origins[video]
+            if standing is Standing.CURRENT:
+                records[video] = records[video].model_copy(update={"origin": origin})
+            elif standing is Standing.OUTDATED:
+                edition = lineage.digest(origin.content_id)
+                records[video] = VideoRecord(edition=edition, origin=origin)
+    return [video for video, standing in standings.items() if standing is Standing.REFUSED]
 
 
 def follow_editions(derived: TokenStore, source: TokenStore) -> None:
@@ -166,7 +197,7 @@ def remove_clips(store: TokenStore, clips: Collection[ClipId]) -> None:
 
 
 def retire_clips(store: TokenStore, clips: Collection[ClipId]) -> None:
-    """Delete clips that are intact but wrong. What was made from them becomes stale."""
+    """Delete clips that are intact but may be wrong. What was made from them becomes stale."""
     with video_records(store) as records:
         for video in {clip.video_id for clip in clips}:
             edition = lineage.digest(records[video].edition, "retired")

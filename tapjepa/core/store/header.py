@@ -30,6 +30,7 @@ class VideoRecord(BaseModel, frozen=True, extra="forbid"):
     """None where the clips are older than the record of their source."""
     faulty: bool = False
     """The source was found to be damaged or was skipped, so a new one is expected."""
+    has_stand_ins: bool = False
     first_frame_ns: int = 0
     """Known only where the picture starts so late that some action has no frame."""
 
@@ -51,6 +52,8 @@ class StoreHeader(Document, frozen=True):
     encoder_tokens: int
     """This and `record` follow from the layout. They are for readers that have only zarr."""
     videos: dict[str, VideoRecord]
+    own_settings: tuple[str, ...] = ()
+    """Of a derived store: the settings that it was given. The others follow its source."""
 
     @classmethod
     def spare_path(cls, path: Path) -> Path:
@@ -73,6 +76,23 @@ def write_zarr_nodes(store: Path, request: Request, layout: Layout) -> None:
     nodes = [f"{split}/{view.name}" for split, view in request.arrays()]
     if all((store / node / "zarr.json").exists() for node in [*request.annotations.splits, *nodes]):
         return
+    for key, document in _zarr_nodes(request, layout).items():
+        if not (store / key).exists():
+            write_bytes(store / key, document)
+
+
+def mend_zarr_nodes(store: Path, request: Request, layout: Layout) -> list[Path]:
+    """Write anew each description that is not what it should be, and return those."""
+    mended = []
+    for key, document in _zarr_nodes(request, layout).items():
+        if not (store / key).exists() or (store / key).read_bytes() != document:
+            write_bytes(store / key, document)
+            mended.append(store / key)
+    return mended
+
+
+def _zarr_nodes(request: Request, layout: Layout) -> dict[str, bytes]:
+    """The zarr.json of each split and view. Only readers that use zarr itself need them."""
     import zarr
     from zarr.codecs import Crc32cCodec, ZstdCodec
 
@@ -94,6 +114,4 @@ def write_zarr_nodes(store: Path, request: Request, layout: Layout) -> None:
             # The default separator would cost a folder, and so an inode, for every clip.
             chunk_key_encoding={"name": "default", "separator": "."},
         )
-    for key, document in documents.items():
-        if not (store / key).exists():
-            write_bytes(store / key, document.to_bytes())
+    return {key: document.to_bytes() for key, document in documents.items() if key != "zarr.json"}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from tapjepa.core.arrays import Ints, Logits
 from tapjepa.core.data.labels import FieldName
@@ -73,6 +73,8 @@ class Ledger(Document, frozen=True):
     """None for a file that is older than checksums."""
     scored_from: dict[str, Facts]
     """The origin of each part's scores."""
+    trained_from: Facts = Field(default_factory=dict)
+    """The run's origin and settings, and the replica's number in it."""
 
 
 @dataclass(frozen=True)
@@ -106,20 +108,29 @@ def scores_name(epoch: int, part: str) -> str:
 
 
 class ReplicaFolder:
-    """The files of one replica. `unlisted` describes those that predate the ledger, if any do."""
+    """The files of one replica, which must have this origin.
 
-    def __init__(self, path: Path, unlisted: Callable[[Path], Content] | None = None) -> None:
-        self.path, self._unlisted = path, unlisted
+    `unlisted` describes those that predate the ledger, if any do.
+    """
+
+    def __init__(
+        self, path: Path, origin: Facts, unlisted: Callable[[Path], Content] | None = None
+    ) -> None:
+        self.path, self._origin, self._unlisted = path, origin, unlisted
         self.state_path = path / "state.pt"
 
     @cached_property
     def ledger(self) -> Ledger:
         """The ledger, with the changes that `commit` has yet to write."""
         if Ledger.was_written(self.path / "files.json"):
-            return Ledger.read(self.path / "files.json")
-        if self._unlisted:
-            return Ledger.model_validate(self._unlisted(self.path))
-        return Ledger(checksums={}, scored_from={})
+            ledger = Ledger.read(self.path / "files.json")
+        elif self._unlisted:
+            ledger = Ledger.model_validate(self._unlisted(self.path))
+        else:
+            ledger = Ledger(checksums={}, scored_from={})
+        if changes := judge(ledger.trained_from, self._origin).changes:
+            raise DamageError(f"{self.path} is of another run: {changes[0]}. {TRAIN_ANEW}")
+        return ledger.model_copy(update={"trained_from": self._origin})
 
     def commit(self) -> None:
         """Make the files that were written count."""
@@ -182,7 +193,7 @@ class ReplicaFolder:
             return f"{problem} {TRAIN_ANEW}"
         if self.keeps_probe(epoch):
             return f"{problem} `tapjepa train-probes --run {self.path.parent.name}` scores again."
-        return f"{problem} Its probe was not kept, so fuse later epochs or make the run anew."
+        return f"{problem} Its probe was not kept, so make the run anew."
 
     def write_scores(self, epoch: int, part: str, logits: Logits, origin: Facts) -> None:
         """Save an epoch's scores. Those of the same part with another origin stop counting."""

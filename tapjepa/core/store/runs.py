@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
+import orjson
 
 from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Annotations, Split
@@ -139,7 +140,13 @@ class Run:
         if not self.stored.has_ledgers:
             parts = {str(part): (self.split_of(part), self.table(part)) for part in (HOLDOUT, TEST)}
             unlisted = partial(format1.ledger, parts=parts, request=self.work.request)
-        return ReplicaFolder(self.folder / f"replica{number}", unlisted)
+        origin = self._training_facts | {"the replica's number": number}
+        return ReplicaFolder(self.folder / f"replica{number}", origin, unlisted)
+
+    @cached_property
+    def _training_facts(self) -> Facts:
+        made_from = lineage.digest(orjson.dumps(self.stored.origin, option=orjson.OPT_SORT_KEYS))
+        return lineage.probe_settings(self.recipe) | {"the tokens or labels": made_from}
 
     @cached_property
     def replicas(self) -> list[ReplicaFolder]:
@@ -240,8 +247,16 @@ class Run:
     def scores(self, replica: int, epoch: int, part: Part) -> ScoreFile:
         """One file of scores, if it is current and intact."""
         if part not in self._origins:
+            self.require_part(part, may_be_empty=True)
             self._origins[part] = self.origin_of(part)
         return self.replicas[replica].scores(epoch, str(part), self._origins[part])
+
+    def require_part(self, part: Part, may_be_empty: bool = False) -> None:
+        """Refuse a part for which this run can never have scores."""
+        if self.stored.imported and str(part) not in self.replicas[0].ledger.scored_from:
+            raise StoreError(f"Run {self.name} was added without --test. Add it anew, with it.")
+        if part == HOLDOUT and not (may_be_empty or len(self.holdout_rows)):
+            raise StoreError(f"Run {self.name} holds no video out.")
 
     @cached_property
     def _origins(self) -> dict[Part, Facts]:
