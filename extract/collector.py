@@ -40,7 +40,10 @@ def decoded_frames(frames: Iterable[StreamFrame]) -> Iterator[Frame]:
 def array_frames(frames: Iterable[tuple[float, Any]]) -> Iterator[Frame]:
     """The frames of a caller who yields (seconds, uint8 [H, W, 3])."""
     latest = 0.0
-    for seconds, values in frames:
+    for frame in frames:
+        if len(frame) != 2 or frame[0] is None:
+            raise TapJepaError("Each frame must come with its time, as (seconds, pixels).")
+        seconds, values = frame
         # A camera's driver may reuse its buffer before the frame is known to be needed.
         pixels = np.asarray(values).copy()
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:

@@ -19,8 +19,13 @@ from tapjepa.fuse.challenge_reader import FileScores
 def metrics(scores: ArrayLike, labels: ArrayLike) -> dict[str, float]:
     """`top1`, `top5` and `mt5r` in percent, for scores [action, class] and true columns."""
     matrix, true = _matrix(scores, "scores"), np.asarray(labels)
-    if true.shape != matrix.shape[:1] or true.dtype.kind not in "iu" or (true < 0).any():
-        raise TapJepaError(f"labels must be {len(matrix)} whole numbers from 0.")
+    rows, classes = matrix.shape
+    if (
+        true.shape != (rows,)
+        or true.dtype.kind not in "iu"
+        or not np.isin(true, range(classes)).all()
+    ):
+        raise TapJepaError(f"labels must be {rows} whole numbers from 0 to {classes - 1}.")
     is_true = top_columns(matrix) == true[:, None]
     in_five = is_true.any(axis=1)
     return {
@@ -83,7 +88,8 @@ def write_challenge(
 
 
 def _matrix(values: ArrayLike, name: str) -> np.ndarray:
-    matrix = np.asarray(values)
+    # NumPy reads no tensor that has a gradient, is in bf16 or is on a GPU.
+    matrix = np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
     if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind not in "fiu":
         raise TapJepaError(f"{name} must be numbers [action, class], not {list(matrix.shape)}.")
     if np.isnan(matrix).any():

@@ -29,6 +29,8 @@ class Members:
     epochs: Sequence[int]
     logits: Callable[[int, int, Ints], Logits]
     """Takes a replica, an epoch and rows."""
+    counts_for: int = 1
+    """How many replicas each of these weighs as, where no weights are given."""
 
     @property
     def classes(self) -> Classes:
@@ -111,9 +113,12 @@ class Ensemble:
     def mixtures(self, settings: FusionSettings) -> Mixtures:
         """The weights that are given, and uniform ones otherwise."""
         everywhere = np.ones(self.epochs, np.float32)
+        shares = np.concatenate([[run.counts_for] * run.replicas for run in self.runs]).tolist()
         return {
             field: Mixture(
-                _weights(settings.replica_weights.get(field), self.converged, "replica", field),
+                _weights(
+                    settings.replica_weights.get(field, shares), self.converged, "replica", field
+                ),
                 _weights(settings.epoch_weights.get(field), everywhere, "epoch", field),
             )
             for field in self.classes.fields

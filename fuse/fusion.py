@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 
 import numpy as np
@@ -13,7 +14,7 @@ from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.metrics import top_labels
 from tapjepa.core.store.runs import HOLDOUT, Part, Run
 from tapjepa.fuse.blocks import in_threads
-from tapjepa.fuse.ensemble import Ensemble
+from tapjepa.fuse.ensemble import Ensemble, Members
 from tapjepa.fuse.fitting import Fit, Remembered, fit_fusion
 from tapjepa.fuse.history import History
 from tapjepa.fuse.members import Selection, members_of, require_same_dataset, scan_of
@@ -80,8 +81,19 @@ class Fusion:
                 if part.rows == "holdout":
                     rows = selection.run.holdout_rows.searchsorted(self._scored_rows)
                 members.append(members_of(selection, part, rows))
-            self._ensembles[part] = Ensemble(members)
+            self._ensembles[part] = Ensemble(self._with_even_imports(members))
         return self._ensembles[part]
+
+    def _with_even_imports(self, members: list[Members]) -> list[Members]:
+        """Another model's scores stand in every epoch, and weigh as much as a whole run."""
+        epochs = max(len(some.epochs) for some in members)
+        replicas = max(len(some.converged) for some in members)
+        return [
+            replace(some, epochs=[*some.epochs] * epochs, counts_for=replicas)
+            if selection.run.stored.imported
+            else some
+            for selection, some in zip(self.selections, members, strict=True)
+        ]
 
     @cached_property
     def paper_scores(self) -> Floats:
@@ -99,6 +111,15 @@ class Fusion:
             run.work.annotations.split(s).take(rows) for s, rows in run.training_rows.items()
         ]
         return History.learn(self.ensemble().classes, trained, run.recipe.window.gap_ns)
+
+    @property
+    def can_measure_history(self) -> bool:
+        """Whether there are enough held-out videos to score history out of fold.
+
+        Beside the video that is scored, it takes one to fit weights on, and one to judge them.
+        """
+        fewest = 1 if self.settings.history_weights else 2 if self.settings.history == "on" else 3
+        return bool(self.history) and len(set(self.held_out.video_ids)) >= fewest
 
     def recollections(self, part: Part, actions: Actions) -> Iterator[tuple[Ints, Floats]]:
         """What each of some actions of a part remembers, a block of rows at a time."""

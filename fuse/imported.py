@@ -11,7 +11,7 @@ import numpy as np
 from tapjepa.core.arrays import Doubles, Floats
 from tapjepa.core.data.annotations import dataset_classes
 from tapjepa.core.data.holdout import holdout_split
-from tapjepa.core.data.labels import Classes, pair_codes, split_codes
+from tapjepa.core.data.labels import Classes, LabelSpace, pair_codes, split_codes
 from tapjepa.core.data.windows import EVALUATION
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import FusionSettings
@@ -19,6 +19,7 @@ from tapjepa.core.scoring.objectives import LEAST_PROBABILITY
 from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run
 from tapjepa.core.store.tokens import TokenStore, has_store
 from tapjepa.core.store.work import Work, lock_file
+from tapjepa.core.system.console import say
 from tapjepa.core.system.locks import locked
 from tapjepa.fuse.challenge_reader import (
     MAX_JSON_BYTES,
@@ -34,18 +35,25 @@ LEAST_LOGIT = -1e4
 """Relative to a row's best."""
 
 
-def add_run(work: Work, name: str, validation: Path, test: Path | None, kind: Kind) -> Run:
-    """The model is taken to have been trained on train alone."""
+def add_run(
+    work: Work, name: str, validation: Path, test: Path | None, kind: Kind, balanced: bool = False
+) -> Run:
+    """The model is taken to have been trained on train alone.
+
+    `balanced` says that its scores are already ranked for MT5R, and must not be balanced again.
+    """
     folder, annotations = work.run_folder(name), work.annotations
     settings = {"probe.replicas": 1, "train.epochs": 1, "train.loss": "cross_entropy"}
     settings |= {"train.learning_rate": 1, "train.weight_decay": 0, "history.enabled": False}
     if holdout_split(annotations) == "validation":
         settings["train.holdout"] = 1
-    recipe = work.recipe.model_copy(update={"fusion": FusionSettings()}).updated(settings)
+    fusion = FusionSettings(balance="off" if balanced else "auto")
+    recipe = work.recipe.model_copy(update={"fusion": fusion}).updated(settings)
     run = describe_run(work, None, folder, recipe, [])
     files = {HOLDOUT: validation} | ({TEST: test} if test else {})
     read = {part: _read(path, run, part, kind) for part, path in files.items()}
 
+    _note_misleading_names(annotations.space)
     classes = run.classes
     for _, scores in read.values() if classes.pairs else ():
         # Pairs that train lacks get a column only if they could be among an action's five best.
@@ -67,6 +75,16 @@ def add_run(work: Work, name: str, validation: Path, test: Path | None, kind: Ki
         replica.commit()
         replica.end(1, diverged=False)
     return run
+
+
+def _note_misleading_names(space: LabelSpace) -> None:
+    for field, names in space.names.items():
+        others = [name for label, name in enumerate(names) if name != str(label)]
+        if others and all(map(str.isdecimal, names)):
+            say(
+                f"Scores go by class number, not by name: the {field} named {others[0]} is read "
+                f"from number {names.index(others[0])}."
+            )
 
 
 def _is_unfinished_import(work: Work, folder: Path) -> bool:
@@ -96,8 +114,19 @@ def _read(path: Path, run: Run, part: Part, kind: Kind) -> tuple[list[int], File
         scores = scores._replace(annotated=annotated)
         if scores.pair_scores is not None:
             scores = scores._replace(pair_scores=_log(path, scores.pair_scores))
+    elif all(map(_are_probabilities, scores.annotated.values())):
+        raise TapJepaError(
+            f"The scores in {path} sum to 1, as logits do not. Try --scores probabilities."
+        )
     places = {name: row for row, name in enumerate(actions.ids)}
     return [places[name] for name in ids], scores
+
+
+def _are_probabilities(scores: Doubles) -> bool:
+    is_fraction = (scores > 0) & (scores < 1)
+    return bool(
+        is_fraction.any() and scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=0.01)
+    )
 
 
 def _log(path: Path, probabilities: Doubles) -> Doubles:

@@ -55,7 +55,7 @@ class Summary:
         }
         if fusion.settings.balance == "auto":
             steps[BALANCED] = self.results_without_history.final
-        if fusion.history:
+        if fusion.can_measure_history:
             steps[WITH_HISTORY] = self.results.final
         return {step: hits_of(top, fusion.held_out) for step, top in steps.items()}
 
@@ -87,6 +87,9 @@ class Summary:
         if fusion.settings.history_weights or fusion.settings.history == "on":
             is_used = bool(fusion.fit.settings.history_weights)
             return "History is used, as asked." if is_used else "History has nothing to fit on."
+        if not fusion.can_measure_history:
+            choice = "used" if fusion.fit.settings.history_weights else "left off"
+            return f"History is {choice}. It takes 3 held-out videos to measure its gain."
         if fusion.fit.settings.history_weights:
             return "History is used: it wins on the held-out videos, out of fold."
         return "History is left off: it shows no sure gain on the held-out videos, out of fold."

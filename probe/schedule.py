@@ -63,7 +63,11 @@ class Schedule:
         """The whole batches of an epoch, from a shuffle of all its clips."""
         clips, size = self.clips[self._views[epoch - 1]], self.settings.batch_clips
         order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(clips)).tolist()
-        return [[clips[i] for i in order[at : at + size]] for at in range(0, len(clips), size)]
+        batches = [[clips[i] for i in order[at : at + size]] for at in range(0, len(clips), size)]
+        if self.run.recipe.probe.module and len(batches[-1]) == 1 and len(batches[0]) > 2:
+            # Batch normalisation cannot train on one clip.
+            batches[-1].append(batches[-2].pop())
+        return batches
 
     def targets(self, epoch: int) -> dict[Split, Ints]:
         """[row, field] for each trained split: its true columns, then any labels to recognise."""

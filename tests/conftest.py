@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import tapjepa
 from tapjepa.core.errors import VideoError
 from tapjepa.extract import decoding, survey
 from tapjepa.extract.video.workers import Failure
@@ -59,6 +60,11 @@ def trained(extracted, tmp_path_factory):
     cli(*toy.train())
     cli(*toy.train("train.holdout=1"), "--run", "alone")
     return toy
+
+
+@pytest.fixture(scope="session")
+def model(trained):
+    return tapjepa.load_model(work=trained.work, device="cpu")
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from sklearn.metrics import recall_score, top_k_accuracy_score
 import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.commands.formats import csv_line
+from tapjepa.core.scoring.metrics import accuracy_figure
 from tests import colours
 from tests.conftest import copy_of
 from tests.test_processes import stop_in_the_second_epoch
@@ -179,3 +180,26 @@ def test_check_plans_time_and_space_with_no_gpu_weights_or_torch(shared):
     assert numbers("each run: #GB, of which #GB") == pytest.approx([53, 13], rel=0.03)
     assert "trained in 2 turn" in out
     assert numbers(r"would fit: --set cache.bits=4 --set cache.draws=1 \(#GB") < [1000]
+
+
+@pytest.mark.parametrize("videos", [2, 3, 5, 10])
+def test_equal_models_are_told_apart_at_most_one_time_in_twenty(videos):
+    rng, names = np.random.default_rng(videos), [str(n // 50) for n in range(50 * videos)]
+    false_alarms = 0
+    for _ in range(300):
+        skill = rng.uniform(0.3, 0.7, (2, videos)).repeat(50, axis=1)
+        first, second = (rng.random(skill.shape) < skill).astype(int)
+        figure = accuracy_figure(first - second, names)
+        false_alarms += not figure.low <= 0 <= figure.high
+    assert 3 <= false_alarms <= 24
+
+
+def test_videos_that_agree_by_luck_give_the_interval_of_independent_rows():
+    figure = accuracy_figure(np.arange(400) % 2 == 0, [str(n // 200) for n in range(400)])
+    assert figure == pytest.approx((50, 50 - 4.9, 50 + 4.9))
+
+
+def test_a_run_that_holds_nothing_out_is_left_out_of_the_table(learner, capsys):
+    cli(*learner.train("train.holdout=0", "train.epochs=1"), "--run=final")
+    assert [row["run"] for row in learner.compare()] == ["default"]
+    assert "Run final holds no video out" in capsys.readouterr().err

@@ -23,6 +23,7 @@ from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.history import SMOOTHING_ACTIONS, History
 from tapjepa.fuse.history_fitting import sample_rivals
 from tapjepa.fuse.memory import HALF_LIVES_NS, Scan
+from tapjepa.fuse.summary import Summary
 from tapjepa.probe.recognition import NOTHING, actions_under_way
 from tests import colours
 from tests.conftest import copy_of
@@ -311,3 +312,12 @@ def test_the_scan_of_ek100_is_under_23000_clips(shared):
     recipe = Recipe().with_sets(["history.enabled=true"])
     clips = Request(recipe, read_annotations(shared / "data/annotations")).clips({})
     assert 20_000 < sum(clip.view.kind == "scan" for clip in clips) <= 23_000
+
+
+def test_no_gain_is_claimed_from_too_few_held_out_videos(remembering):
+    runs = open_runs(remembering.work, ["default"])
+    fusion = Fusion(runs, runs[0].recipe.fusion)
+    fusion.held_rows = np.flatnonzero(fusion.actions(HOLDOUT).in_videos(["validation0"]))
+    table = str(Summary(fusion))
+    assert "History is left off. It takes 3 held-out videos" in table
+    assert "history's gain" not in table

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import tapjepa
 from tapjepa import TapJepaError
+from tapjepa.core.store.runs import open_runs
 from tests import jobs
 from tests.conftest import copy_of
 from tests.own_probes import MeanProbe
@@ -231,3 +233,49 @@ def test_the_challenge_writer_takes_arrays(tmp_path):
     tapjepa.write_challenge(path, ["a", "b"], verb, noun, [[1, 2], [4, 3]], pairs=[[1, 1], [0, 2]])
     first = read_zip(path)["results"]["a"]["action"]
     assert (first["1,1"], first["0,2"], len(first)) == (1, 2, 6)
+
+
+def add_constant_run(toy, verbs, *flags):
+    """A model that gives every validation action the same scores."""
+    ids = tapjepa.TokenDataset(toy.work, "validation").ids
+    arrays = {"verb": np.tile(verbs, (60, 1)), "noun": np.full((60, 4), 0.25)}
+    np.savez(path := toy.work.parent / "constant.npz", ids=ids, **arrays)
+    cli("add-run", "constant", "--work", toy.work, "--validation", path, *flags)
+
+
+def test_another_models_scores_weigh_as_much_as_a_whole_run(learner):
+    add_constant_run(learner, [0.5, 0.3, 0.2], "--scores=probabilities")
+    cli(*learner.train("train.loss=cross_entropy"), "--run=ours")
+
+    def verbs(*runs):
+        out = learner.work.parent / "held.zip"
+        line = ["submission", "--work", learner.work, "--split=validation", "--out", out]
+        cli(*line, *runs, *sets("fusion.balance=off"))
+        with zipfile.ZipFile(out) as archive:
+            results = json.loads(archive.read(archive.namelist()[0]))["results"]
+        return np.array([list(entry["verb"].values()) for entry in results.values()])
+
+    expected = (verbs("--run=ours") + np.array([0.5, 0.3, 0.2])) / 2
+    np.testing.assert_allclose(verbs("--run=ours", "--run=constant"), expected, atol=1e-5)
+    with pytest.raises(TapJepaError, match="added without --test"):
+        learner.submit("--run=ours", "--run=constant")
+
+
+def test_probabilities_are_not_taken_for_logits_and_balanced_scores_stay_as_they_are(learner):
+    with pytest.raises(TapJepaError, match="Try --scores probabilities"):
+        add_constant_run(learner, [0.5, 0.3, 0.2], "--scores=logits")
+    add_constant_run(learner, [5, 3, 2], "--scores=logits", "--balanced")
+    (run,) = open_runs(learner.work, ["constant"])
+    assert run.recipe.fusion.balance == "off"
+
+
+def test_batch_normalisation_never_gets_a_single_clip(learner):
+    cli(*learner.train(*OWN, "train.batch_clips=71", "train.epochs=1"), "--run=odd")
+    assert len((learner.work / "runs/odd/replica0/steps.jsonl").read_text().splitlines()) == 2
+
+
+def test_metrics_take_any_tensor_and_refuse_a_label_that_has_no_column():
+    scores = torch.eye(3, dtype=torch.bfloat16, requires_grad=True)
+    assert tapjepa.metrics(scores, [0, 1, 2])["top1"] == 100
+    with pytest.raises(TapJepaError, match="from 0 to 2"):
+        tapjepa.metrics(scores, [1, 2, 3])

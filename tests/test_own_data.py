@@ -162,3 +162,31 @@ def test_rulstms_lists_convert(shared, tmp_path, name, counts, classes):
             for v, rows in actions.rows_by_video().items()
         ]
         assert 0.9 < np.median(latest) < max(latest) <= 1
+
+
+def test_whole_numbers_are_numbered_by_value(tmp_path):
+    rows = "".join(f"cam,{label},{label}\n" for label in range(12))
+    names = read(tmp_path, f"video,start,label\n{rows}cam,20,other\n").space.names["action"]
+    assert names == [*map(str, range(12)), "other"]
+
+
+def test_an_end_column_is_the_stop(tmp_path):
+    actions = read(tmp_path, CLEAN.replace("stop", "end")).splits["train"]
+    assert actions.stop_ns.tolist() == [14 * 10**9, -1, 1301 * 10**9]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("train.csv", "video,start,label\na,1,1\na,2,1.0\n", "'1.0' differs from '1'"),
+        ("train.csv", "video,start,label\na,1,7\na,2,007\n", "'007' differs from '7'"),
+        ("train.csv", "video,start,label\na,1,x\na,2,#N/A\n", "a spreadsheet's error"),
+        ("train.csv", "video,start,label,split\na,1,x,train\nb,2,y,Test\n", "several splits"),
+        ("val.csv", CLEAN, "Name it validation.csv"),
+        ("test.csv", CLEAN, r"also in train\.csv, such as that at 3 s in cam1"),
+    ],
+)
+def test_likely_slips_are_refused(tmp_path, name, text, message):
+    read(tmp_path, CLEAN)
+    with pytest.raises(TapJepaError, match=message):
+        read(tmp_path, text, name)

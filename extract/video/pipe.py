@@ -30,6 +30,7 @@ class _Pipe(io.RawIOBase):
         self._receive = getattr(file, "read1", file.read)
         self._recorded, self._position = bytearray(), 0
         self.is_recording = True
+        self.interruption: KeyboardInterrupt | None = None
 
     def readable(self) -> bool:
         return True
@@ -38,11 +39,19 @@ class _Pipe(io.RawIOBase):
         if self._position < len(self._recorded):
             chunk = bytes(self._recorded[self._position : self._position + size])
         else:
-            chunk = self._receive(size)
+            chunk = self._receive_for_ffmpeg(size)
             if self.is_recording:
                 self._recorded += chunk
         self._position += len(chunk)
         return chunk
+
+    def _receive_for_ffmpeg(self, size: int) -> bytes:
+        """PyAV would swallow a Ctrl-C, so it is kept for later, and the stream ends here."""
+        try:
+            return b"" if self.interruption else self._receive(size)
+        except KeyboardInterrupt as interruption:
+            self.interruption = interruption
+            return b""
 
     def peek(self, start: int, size: int) -> bytes:
         """These bytes, or fewer if the stream ends before them."""
@@ -58,6 +67,16 @@ class _Pipe(io.RawIOBase):
 def open_pipe(file: BinaryIO) -> Iterator[Video]:
     """A video in a file that cannot seek. FFmpeg's errors become `VideoError`s."""
     pipe = _Pipe(file)
+    try:
+        with _opened(pipe) as video:
+            yield video
+    finally:
+        if pipe.interruption:
+            raise pipe.interruption
+
+
+@contextmanager
+def _opened(pipe: _Pipe) -> Iterator[Video]:
     head = pipe.peek(0, SIGNATURE_BYTES)
     if not head:
         raise VideoError("is empty")

@@ -53,7 +53,9 @@ def stream_frames(source: Path | BinaryIO) -> Generator[StreamFrame, None, None]
 @contextmanager
 def _opened(source: Path | BinaryIO) -> Iterator[Video]:
     # A path may name a pipe too.
-    with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+    with (
+        source.open("rb", buffering=0) if isinstance(source, Path) else nullcontext(source) as file
+    ):
         can_seek = hasattr(file, "seekable") and file.seekable()
         with open_video(file) if can_seek else open_pipe(file) as video:
             yield video

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -50,21 +51,24 @@ def predict(
     from tapjepa.commands import printing
     from tapjepa.core.system.console import say
     from tapjepa.inference.model import is_stream, load_model
-    from tapjepa.inference.prediction import Drawings, times_of
+    from tapjepa.inference.prediction import Drawings
+    from tapjepa.inference.times import times_of
 
     drawings, times = Drawings(picture, timeline), times_of(every, start, stop)
     folder, names = only_one(model, "--model"), runs or ["default"]
     loaded = load_model(folder, work=work, run=names, checkpoint=checkpoint, device=device)
     say(f"Predicting on {loaded.description}.")
-    source = sys.stdin.buffer if video == "-" else video
+    # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
+    source = sys.stdin.buffer.raw if video == "-" else video  # type: ignore[union-attr]
     how = {"fps": fps, "live": live, "balanced": balanced, "top": top}
     write = printing.as_csv if as_csv else printing.as_text
     if as_json:
         write = (
             printing.as_json_lines if video == "-" or live or is_stream(video) else printing.as_json
         )
-    for text in write(drawings.answers(loaded, source, at or (), times, **how)):
-        print(text, end="", flush=True)
+    with closing(drawings.answers(loaded, source, at or (), times, **how)) as answers:
+        for text in write(answers):
+            print(text, end="", flush=True)
 
 
 @app.command()

@@ -50,6 +50,9 @@ def add_run(
     validation: Annotated[list[Path], Option(metavar="FILE", help="A challenge file or an .npz.")],
     scores: Annotated[Literal["logits", "probabilities"], Option(help="What the files hold.")],
     test: Annotated[list[Path] | None, Option(metavar="FILE", help="The same for test.")] = None,
+    balanced: Annotated[
+        bool, Option("--balanced", help="They are already ranked for MT5R.")
+    ] = False,
     work: flags.WorkFolder = WORK,
 ) -> None:
     """Make a run of another model's scores, to compare and fuse it like any other."""
@@ -57,8 +60,13 @@ def add_run(
     from tapjepa.fuse.imported import add_run
 
     only_one(validation, "--validation")
-    run = add_run(Work.open(work), name, validation[0], only_one(test, "--test"), scores)
-    print(f"Run: {run.folder}")
+    run = add_run(Work.open(work), name, validation[0], only_one(test, "--test"), scores, balanced)
+    note = (
+        ""
+        if balanced
+        else "Its MT5R is after class balance. If it has that already, add --balanced.\n"
+    )
+    print(f"{note}Run: {run.folder}")
 
 
 @app.command()

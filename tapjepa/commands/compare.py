@@ -9,7 +9,7 @@ import numpy as np
 
 from tapjepa.core.data.labels import FieldName, LabelSpace
 from tapjepa.core.data.windows import EVALUATION, SECOND_NS
-from tapjepa.core.errors import StoreError, TapJepaError
+from tapjepa.core.errors import StoreError, TapJepaError, first_few
 from tapjepa.core.scoring.metrics import Figure, class_recall
 from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, open_runs
 from tapjepa.core.store.work import Work
@@ -58,11 +58,13 @@ def compare(
     root: Path, names: Sequence[str], sets: Iterable[str], by: Breakdown, rows: Rows, baseline: bool
 ) -> Comparison:
     """Each run is fused under its own settings, out of fold."""
-    runs = open_runs(root, names) if names else _finished_runs(Work.open(root))
+    runs = open_runs(root, names) if names else _finished_runs(Work.open(root), rows)
     require_same_dataset(runs)
     shared = set.intersection(*(set(_scored_ids(run, rows)) for run in runs))
     if note := runs[0].shared_videos_note():
         say(f"{note} `--split validation` scores them all the same." if rows == "holdout" else note)
+    if rows == "test":
+        _note_trained_test_videos(runs)
     if not shared:
         raise TapJepaError(
             f"These runs have no {'held-out' if rows == 'holdout' else rows} action in common."
@@ -88,12 +90,13 @@ def compare(
     return Comparison(title, [_row(entry, entries[0]) for entry in entries])
 
 
-def _finished_runs(work: Work) -> list[Run]:
+def _finished_runs(work: Work, rows: Rows) -> list[Run]:
     runs = []
     for name in work.run_names():
         try:
             run = Run.open(work, work.root / "runs" / name)
             run.converged_replicas()
+            run.require_part(TEST if rows == "test" else HOLDOUT)
         except StoreError as error:
             say(f"Leaving out {name}. {error}")
         else:
@@ -102,6 +105,17 @@ def _finished_runs(work: Work) -> list[Run]:
         raise TapJepaError(f"{work.root} has no finished run. Run `tapjepa train-probes` first.")
     # The others are measured against the first.
     return sorted(runs, key=lambda run: run.name != "default")
+
+
+def _note_trained_test_videos(runs: Sequence[Run]) -> None:
+    trained = {
+        video
+        for run in runs
+        for split, rows in run.training_rows.items()
+        for video in run.work.annotations.split(split).take(rows).video_ids
+    }
+    if both := sorted(trained.intersection(runs[0].table(TEST).video_ids)):
+        say(f"These test videos were trained on, which flatters the figures: {first_few(both)}.")
 
 
 def _scored_ids(run: Run, rows: Rows) -> list[str]:
@@ -142,7 +156,8 @@ def _entries(
                 name, settings, {"gap": gap}, fusion.results(Part(part.rows, view)).of_ids(ids)
             )
     else:
-        before = fusion.results(part, with_history=False).of_ids(ids) if fusion.history else None
+        has_gain = fusion.history if part == TEST else fusion.can_measure_history
+        before = fusion.results(part, with_history=False).of_ids(ids) if has_gain else None
         yield _Entry(name, settings, {}, fusion.results(part).of_ids(ids), before)
 
 

@@ -31,7 +31,7 @@ from tapjepa.inference.probes import ResidentProbes
 from tapjepa.inference.saved import SavedModel
 from tapjepa.inference.session import Onlooker, Session
 from tapjepa.inference.threads import only_latest, read_ahead
-from tapjepa.inference.times import Times, clips_needed
+from tapjepa.inference.times import Times, clips_needed, times_of
 
 MAX_TIMES = 20_000
 CLIPS_READ_AHEAD = 2
@@ -84,7 +84,7 @@ class Model:
         `video` is a path, an open binary file, or uint8 frames [T, H, W, 3] at `fps`. With frames
         and no times, the action is the one after the last frame.
         """
-        times = None if every is None else Times(every, start, stop)
+        times = times_of(every, start, stop)
         return list(self.answers(video, at, times, fps=fps, balanced=balanced, top=top))
 
     def watch(
@@ -131,7 +131,8 @@ class Model:
         else:
             if not (fps and 0 < fps < math.inf) or np.ndim(video) != 4 or not len(video):
                 raise TapJepaError("Frames must be an array [T, H, W, 3], with their rate as fps.")
-            seconds = [index / Fraction(fps).limit_denominator(1001) for index in range(len(video))]
+            rate = Fraction(float(fps)).limit_denominator(1001)
+            seconds = [index / rate for index in range(len(video))]
             if not (starts or times):
                 starts = [round(seconds[-1] * SECOND_NS) + self._window.gap_ns]
             frames = array_frames(zip(seconds, video, strict=True))  # type: ignore[arg-type]
@@ -254,7 +255,7 @@ def load_model(
     model: str | Path | None = None,
     *,
     work: str | Path | None = None,
-    run: str | Sequence[str] = "default",
+    run: str | Path | Sequence[str | Path] = "default",
     checkpoint: str | Path | None = None,
     device: str = "auto",
 ) -> Model:
@@ -262,6 +263,7 @@ def load_model(
     if model is not None and work is None:
         return Model(SavedModel.open(Path(model)), checkpoint, device)
     if work is not None and model is None:
-        runs = open_runs(Path(work), [run] if isinstance(run, str) else run)
+        names = [run] if isinstance(run, str | Path) else run
+        runs = open_runs(Path(work), list(map(str, names)))
         return Model(SavedModel.of(Fusion(runs, runs[0].recipe.fusion)), checkpoint, device)
     raise TapJepaError("Give either --work or --model.")

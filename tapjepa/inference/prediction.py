@@ -1,7 +1,7 @@
 """Predicting in one call: load a model, answer, and draw."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from tapjepa.extract.video.augment import Pixels
 from tapjepa.extract.video.clips import Clip
 from tapjepa.inference.answers import Prediction
 from tapjepa.inference.model import MAX_TIMES, Model, Video, load_model
-from tapjepa.inference.times import Times
+from tapjepa.inference.times import Times, times_of
 
 PICTURED = 8
 PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
@@ -44,13 +44,6 @@ def predict(
     return list(drawings.answers(loaded, video, at, times, fps=fps, balanced=balanced, top=top))
 
 
-def times_of(every: float | None, start: float, stop: float) -> Times | None:
-    """The regular times that the user asks for, if any."""
-    if every is None and (start, stop) != (0, math.inf):
-        raise TapJepaError("A range of times needs --every.")
-    return None if every is None else Times(every, start, stop)
-
-
 class Drawings:
     """The pictures that are asked for beside the predictions."""
 
@@ -69,8 +62,8 @@ class Drawings:
         at: float | Sequence[float],
         times: Times | None,
         **how: Any,
-    ) -> Iterator[Prediction]:
-        """The model's answers. The pictures are drawn after the last."""
+    ) -> Generator[Prediction, None, None]:
+        """The model's answers. The pictures are drawn after the last, or on an interruption."""
         pixels: dict[int, Pixels] = {}
 
         def keep_pixels(clip: Clip[ClipId]) -> None:
@@ -81,10 +74,15 @@ class Drawings:
 
         kept: list[Prediction] = []
         most = MAX_TIMES if self._timeline else PICTURED
-        for prediction in model.answers(video, at, times, onlooker=keep_pixels, **how):
-            if len(kept) < most:
-                kept.append(prediction)
-            yield prediction
+        try:
+            for prediction in model.answers(video, at, times, onlooker=keep_pixels, **how):
+                if len(kept) < most:
+                    kept.append(prediction)
+                yield prediction
+        finally:
+            self._draw(kept, pixels)
+
+    def _draw(self, kept: list[Prediction], pixels: dict[int, Pixels]) -> None:
         if kept and (self._picture or self._timeline):
             # matplotlib takes half a second to import.
             from tapjepa.inference.picture import draw_predictions, draw_timeline

@@ -37,6 +37,13 @@ class Times:
         )
 
 
+def times_of(every: float | None, start: float, stop: float) -> Times | None:
+    """The regular times that the user asks for, if any."""
+    if every is None and (start, stop) != (0, math.inf):
+        raise TapJepaError("A range of times needs --every.")
+    return None if every is None else Times(every, start, stop)
+
+
 def _multiples(step: int, least: int) -> Iterator[int]:
     """The positive ones, from `least` on."""
     return count(max(1, -(-least // step)) * step, step)

@@ -103,7 +103,7 @@ def _tables(summary: Summary) -> dict[str, Table]:
         "The whole fusion": _by_metric(results.figures()),
         "MT5R after each step": {step.capitalize(): row for step, row in summary.figures.items()},
     }
-    if summary.fusion.history:
+    if summary.fusion.can_measure_history:
         tables["History's gain"] = _by_metric(results.figures(summary.results_without_history))
     if annotations.unseen_participants or any(annotations.tail_classes.values()):
         subsets = subset_figures(results.hits("mt5r"), results.actions, annotations)

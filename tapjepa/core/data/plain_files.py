@@ -1,5 +1,6 @@
 """Reading one's own data: train.csv, validation.csv and test.csv, with names and seconds."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -18,6 +19,9 @@ from tapjepa.core.errors import TapJepaError
 ADVICE = "The columns are video, start, and either label or verb and noun."
 MAX_NAME_CHARACTERS = 200
 FILE_ENDING = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|m2?ts|ts|3gp|tar)$", re.I)
+OTHER_VALIDATION_NAMES = ("val.csv", "valid.csv", "dev.csv")
+SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
+WHOLE_NUMBER = re.compile(r"^0*(\d+)(?:\.0+)?$")
 GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 
 
@@ -27,9 +31,12 @@ def read_plain_files(folder: Path) -> Annotations:
     for split in SPLITS:
         path = find_file(folder, f"{split}.csv")
         if path and (table := read_table(path, ["video", "start"], ADVICE)).rows:
-            tables[split] = table
+            _require_one_split(tables.setdefault(split, table))
     if not tables:
         raise TapJepaError(f"{folder} has no train.csv with actions.")
+    for name in () if "validation" in tables else OTHER_VALIDATION_NAMES:
+        if path := find_file(folder, name):
+            raise TapJepaError(f"{path} would not be read. Name it validation.csv, or move it.")
     columns = _label_columns(next(iter(tables.values())))
     labelled = [t for split, t in tables.items() if split != "test" or _has_labels(t, columns)]
     space = LabelSpace({field: _class_names(labelled, name) for field, name in columns.items()})
@@ -44,7 +51,29 @@ def read_plain_files(folder: Path) -> Annotations:
     for split, table in tables.items():
         labels = _labels(table, columns, space) if table in labelled else {}
         found[split] = checked_and_sorted(table, _actions(table, labels, taken), videos, found)
+    if "test" in found and found["test"].annotated and "train" in found:
+        _require_unseen(tables["test"].path, found["test"], found["train"])
     return Annotations(found, space, videos, layout="plain")
+
+
+def _require_one_split(table: Table) -> None:
+    for column in {"split", "subset"}.intersection(table.header):
+        values = {value.casefold() for value in table.column(column, str)}
+        if len(values) > 1 and any(value.startswith(("val", "dev", "test")) for value in values):
+            raise TapJepaError(
+                f"{table.path} has several splits in its column {column}, and all would be taken "
+                "as one. Save them as train.csv, validation.csv and test.csv."
+            )
+
+
+def _require_unseen(path: Path, test: Actions, train: Actions) -> None:
+    trained = set(zip(train.video_ids, train.start_ns.tolist(), strict=True))
+    if both := trained.intersection(zip(test.video_ids, test.start_ns.tolist(), strict=True)):
+        video, start_ns = min(both)
+        raise TapJepaError(
+            f"{path} has actions that are also in train.csv, such as that at "
+            f"{format_seconds(start_ns)} s in {video}."
+        )
 
 
 def _label_columns(table: Table) -> dict[FieldName, str]:
@@ -66,7 +95,13 @@ def _class_name(cell: str) -> str:
         raise ValueError(f"is not a name of 1 to {MAX_NAME_CHARACTERS} characters")
     if any(unicodedata.category(character) == "Cc" for character in name):
         raise ValueError("has a control character")
+    if name in SPREADSHEET_ERRORS:
+        raise ValueError("is a spreadsheet's error, not a name")
     return name
+
+
+def _numbers_by_value(name: str) -> tuple[float, str]:
+    return (int(name) if name.isdecimal() else math.inf), name
 
 
 def _class_names(tables: Sequence[Table], column: str) -> list[str]:
@@ -75,7 +110,7 @@ def _class_names(tables: Sequence[Table], column: str) -> list[str]:
     for table in tables:
         if column not in table.header:
             raise TapJepaError(f"{table.path} lacks the column {column}, which train.csv has.")
-        names += sorted(set(table.column(column, _class_name)) - set(names))
+        names += sorted(set(table.column(column, _class_name)) - set(names), key=_numbers_by_value)
     if len(names) > MAX_CLASSES:
         raise TapJepaError(
             f"{tables[0].path} has {len(names):,} classes of {column}; the limit is "
@@ -93,11 +128,12 @@ def _require_one_spelling(
     for table in tables:
         for row, name in enumerate(table.column(column, parse)):
             letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+            letters = WHOLE_NUMBER.sub(r"\1", letters)
             if (first := spellings.setdefault(letters, name)) != name:
                 raise table.fault(
                     row,
-                    f"{column} {name!r} differs from {first!r} only by case, letter width or a "
-                    "closing mark. Use one spelling",
+                    f"{column} {name!r} differs from {first!r} only by case, letter width, "
+                    "zeros or a closing mark. Use one spelling",
                 )
 
 
@@ -118,8 +154,8 @@ def _video_id(cell: str) -> str:
 def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[str]) -> Actions:
     videos, starts = table.column("video", _video_id), _times(table, "start", time_ns)
     stops = [UNKNOWN_STOP] * len(videos)
-    if "stop" in table.header:
-        stops = _times(table, "stop", lambda cell: time_ns(cell) if cell else UNKNOWN_STOP)
+    if column := next((name for name in ("stop", "end") if name in table.header), None):
+        stops = _times(table, column, lambda cell: time_ns(cell) if cell else UNKNOWN_STOP)
     for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
         if 0 <= stop < start:
             raise table.fault(row, f"it stops at {stop / SECOND_NS} s, before it starts")

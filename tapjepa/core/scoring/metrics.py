@@ -1,5 +1,6 @@
 """Top-k accuracy and mean top-5 recall (MT5R), with their intervals. All are in percent."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,9 @@ from tapjepa.core.data.labels import Classes, FieldName, Labels
 
 Subset = Literal["overall", "unseen", "tail"]
 RESAMPLES = 1000
+NORMAL_975 = 1.96
+STUDENT_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447)
+"""The quantiles for 1 to 6 degrees of freedom. Beyond those a short series is within 0.5%."""
 
 Hits = Mapping[FieldName, Mask]
 """For each field, whether each row's label is among its best classes."""
@@ -83,9 +87,27 @@ def class_mean_figure(hits: NDArray[Any], labels: Ints, videos: Sequence[str]) -
     found, rows = resamples @ totals
     means = 100 * (found / np.maximum(rows, 1)).sum(axis=1) / (rows > 0).sum(axis=1)
     # A resample loses rare classes, which shifts its mean, so only the spread is kept.
-    low, high = np.percentile(means, [2.5, 97.5]) - means.mean() + estimate
+    spread = np.abs(np.percentile(means, [2.5, 97.5]) - means.mean()) * _widening(count)
+    below, above = np.maximum(spread, NORMAL_975 * _error_of_independent_rows(hits, label)).tolist()
     least = 0.0 if hits.dtype == bool else -100.0
-    return Figure(estimate, max(float(low), least), min(float(high), 100.0))
+    return Figure(estimate, max(estimate - below, least), min(estimate + above, 100.0))
+
+
+def _widening(videos: int) -> float:
+    """A bootstrap of few videos is too narrow. This makes it as wide as Student's interval."""
+    z, freedom = NORMAL_975, videos - 1
+    series = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    student = STUDENT_975[freedom - 1] if freedom <= len(STUDENT_975) else series
+    # With two videos even the furthest resamples are only √2 standard errors out.
+    reach = math.sqrt(2) if videos == 2 else z
+    return student / reach * math.sqrt(videos / freedom)
+
+
+def _error_of_independent_rows(hits: NDArray[Any], label: Ints) -> float:
+    """The standard error of a class mean. Videos that agree by luck must not give a lower one."""
+    rows = np.bincount(label)
+    deviations = hits - (np.bincount(label, hits.astype(float)) / rows)[label]
+    return 100 * math.sqrt((np.bincount(label, deviations**2) / rows**2).sum()) / len(rows)
 
 
 def accuracy_figure(hits: NDArray[Any], videos: Sequence[str]) -> Figure:
