@@ -16,6 +16,8 @@ from tapjepa.probe import train as training
 LOSSES = ("focal", "cross_entropy", "balanced_softmax")
 RANKINGS = {"plain": FusionSettings(balance="off"), "balanced": FusionSettings()}
 
+WEIGHTS = {"uniform": FusionSettings(fit_weights=False), "fitted": FusionSettings()}
+
 
 def action_mt5r(runs: list[Run], settings: FusionSettings) -> float:
     """The mean over some choices of the videos that fusion is fitted on."""
@@ -41,17 +43,18 @@ def measure(setup: Setup) -> list[Row]:
             scores = {name: action_mt5r([run], settings) for name, settings in RANKINGS.items()}
             rows.append({"probes": f"`{loss}`, {head} action head"} | scores)
 
-    sweep = trained("strong-and-weak", "train.learning_rate=1e-3,1e-5")
-    for name, settings in {
-        "uniform": FusionSettings(fit_weights=False),
-        "fitted": FusionSettings(),
-    }.items():
-        rows.append(
-            {
-                "probes": f"A strong and a weak replica, {name} weights",
-                "balanced": action_mt5r([sweep], settings),
-            }
-        )
+    overfit = ("train.epochs=20", "train.learning_rate=3e-3", "train.weight_decay=0")
+    pairs = {
+        "an overfit": [
+            trained("focal-own", "probe.replicas=1"),
+            trained("overfit", "probe.replicas=1", *overfit),
+        ],
+        "an undertrained": [trained("strong-and-weak", "train.learning_rate=1e-3,1e-5")],
+    }
+    for weak, runs in pairs.items():
+        for name, settings in WEIGHTS.items():
+            probes = f"A strong and {weak} member, {name} weights"
+            rows.append({"probes": probes, "balanced": action_mt5r(runs, settings)})
 
     long = trained("twenty-epochs", "train.epochs=20")
     full, others = fitted_on([long], FusionSettings(), 0)

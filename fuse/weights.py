@@ -36,7 +36,7 @@ class WeightChooser:
             return {
                 field: fit_mixture(
                     found[field],
-                    trial.weights[field] * rows,
+                    rows,
                     given[field],
                     (field not in settings.replica_weights, field not in settings.epoch_weights),
                 )
@@ -92,23 +92,21 @@ def likelihoods(ensemble: Ensemble, actions: Actions) -> dict[FieldName, Floats]
     return {field: np.nan_to_num(values) for field, values in found.items()}
 
 
-def fit_mixture(
-    likelihood: Floats, row_weights: Doubles, start: Mixture, free: tuple[bool, bool]
-) -> Mixture:
+def fit_mixture(likelihood: Floats, rows: Mask, start: Mixture, free: tuple[bool, bool]) -> Mixture:
     """Expectation-maximisation, which keeps weights non-negative and summing to one.
 
     `free` tells whether the replicas' and the epochs' weights may move. Stopping early leaves
-    them near the uniform start wherever the evidence is weak.
+    them near the uniform start wherever the evidence is weak. Rows count alike: weighing them as
+    MT5R does would favour a member that knows nothing, since it is never far wrong on rare classes.
     """
-    rows = (row_weights > 0) & (np.einsum("her,h,e->r", likelihood, *start) > 1e-30)
+    rows = rows & (np.einsum("her,h,e->r", likelihood, *start) > 1e-30)
     if not rows.any():
         return start
     evidence = likelihood[:, :, rows].astype(np.float64)
-    row_weights = row_weights[rows] / row_weights[rows].sum()
     replicas, epochs = (weights.astype(np.float64) for weights in start)
     for _ in range(ITERATIONS):
         prior = np.outer(replicas, epochs)
-        credit = prior * (evidence @ (row_weights / np.tensordot(prior, evidence, 2)))
+        credit = prior * (evidence / np.tensordot(prior, evidence, 2)).mean(axis=-1)
         replicas = credit.sum(axis=1) if free[0] else replicas
         epochs = credit.sum(axis=0) if free[1] else epochs
     return Mixture(replicas.astype(np.float32), epochs.astype(np.float32))

@@ -225,6 +225,16 @@ def test_weights_are_fitted_only_where_they_win():
         assert field not in even.replica_weights
 
 
+def test_a_member_that_knows_nothing_gets_almost_no_weight():
+    """The other member is the true posterior, so the likeliest mixture is that one alone."""
+    world = World()
+    actions, good = world.sample(3000)
+    even_chances = np.concatenate([np.full(size, 1 / size, np.float32) for size in (20, 20, 400)])
+    ignorant = np.broadcast_to(focal_logit(even_chances), good.shape)
+    weights = world.fit(actions, good, ignorant).settings.replica_weights
+    assert weights["action"][0] > 0.95
+
+
 @pytest.mark.parametrize("rows", [300, 600, 900, 1500])
 def test_a_folds_labels_never_shape_what_is_chosen_for_it(rows):
     """At these sizes the choices are close calls, so any leak tips one of them."""
