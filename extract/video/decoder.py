@@ -83,4 +83,6 @@ class _Origin:
 def _traced(frame: VideoFrame) -> Decoded:
     origin = frame.opaque
     assert isinstance(origin, _Origin)
+    # PyAV 19 loses the exception that is being raised, if it frees a frame's tag meanwhile.
+    frame.opaque = None
     return Decoded(frame, origin.packet, origin.pixel_shape)
