@@ -37,10 +37,9 @@ class Members:
         """The columns of the logits."""
         return self.objective.classes
 
-    def by_epoch(self, rows: Ints) -> Iterator[Logits]:
-        """Logits [replica, row, class] for each epoch."""
-        for epoch in self.epochs:
-            yield np.stack([self.logits(replica, epoch, rows) for replica in self.converged])
+    def of_epoch(self, epoch: int, rows: Ints) -> Logits:
+        """Logits [replica, row, class]."""
+        return np.stack([self.logits(replica, epoch, rows) for replica in self.converged])
 
 
 class Mixture(NamedTuple):
@@ -140,7 +139,7 @@ class Ensemble:
         total, mass = np.zeros((2, *shape), np.float32)
         is_scored = np.zeros((len(rows), 1), bool)
         for run, places in self.placed_runs():
-            epochs = list(run.by_epoch(rows))
+            epochs = [run.of_epoch(epoch, rows) for epoch in run.epochs]
             has_clip = ~np.isnan(epochs[0][0, :, :1])
             is_scored |= has_clip
             for field, span in run.classes.spans.items():

@@ -16,7 +16,7 @@ from tapjepa.core.data.labels import Classes, FieldName
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.fuse.balance import Balance, Balances, is_pair, starting_balances
 from tapjepa.fuse.blocks import in_blocks
-from tapjepa.fuse.ensemble import Ensemble, Mixtures
+from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.history import History, HistoryWeights
 from tapjepa.fuse.history_fitting import HistoryChooser, hold_contests
 from tapjepa.fuse.trials import FOLDS, NO_FOLD, Trial
@@ -63,9 +63,9 @@ def fit_fusion(
 
     in_blocks(convert, *fused.shape)
     is_balanced = settings.balance == "auto"
-    has_members = ensemble.converged.sum() * ensemble.epochs > 1
+    has_replicas = ensemble.converged.sum() > 1
     weights = history = None
-    if is_balanced and settings.fit_weights and has_members and trial.fold_count == FOLDS:
+    if is_balanced and settings.fit_weights and has_replicas and trial.fold_count == FOLDS:
         weights = WeightChooser(ensemble, held_out, settings, trial, log_p)
     if remembered and settings.history != "off" and not settings.history_weights:
         contests = hold_contests(remembered.history, remembered.recollections(), log_p, trial)
@@ -123,14 +123,15 @@ def _candidates(field: FieldName, settings: FusionSettings, classes: Classes) ->
 
 
 def _filled(
-    settings: FusionSettings, fitted: Mixtures, history: HistoryWeights, balances: Balances
+    settings: FusionSettings,
+    fitted: dict[FieldName, Floats],
+    history: HistoryWeights,
+    balances: Balances,
 ) -> FusionSettings:
     """Uniform weights stay unstated, so that the settings suit a run of any size."""
     values = settings.model_dump()
     values["fit_weights"] = False
-    for field, mixture in fitted.items():
-        values["replica_weights"][field] = mixture.replicas.tolist()
-        values["epoch_weights"][field] = mixture.epochs.tolist()
+    values["replica_weights"] |= {field: weights.tolist() for field, weights in fitted.items()}
     values["history_weights"] |= {field: weights.tolist() for field, weights in history.items()}
     if settings.history == "off" or not values["history_weights"]:
         values |= {"history": "off", "history_weights": {}}
