@@ -113,4 +113,5 @@ def an_hour(setup: Setup, folder: Path) -> list[Row]:
 
 def measure(setup: Setup) -> list[Row]:
     folder = setup.scratch / "live"
-    return latency(setup, folder) + an_hour(setup, folder)
+    # The hour goes first, since the memory that ViT-L frees would hide any growth.
+    return an_hour(setup, folder) + latency(setup, folder)

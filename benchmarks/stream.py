@@ -65,7 +65,9 @@ def read_rates(store: TokenStore) -> Row:
 
 def train(setup: Setup, store: TokenStore, *sets: str) -> Row:
     shutil.rmtree(store.work.run_folder("default"), ignore_errors=True)
-    sets = (f"train.batch_clips={BATCH}", "train.epochs=1", "probe.replicas=1", *sets)
+    # There is nothing to learn from noise, and at the usual rate a few steps on it diverge.
+    common = ("train.epochs=1", "train.learning_rate=1e-6", "probe.replicas=1")
+    sets = (f"train.batch_clips={BATCH}", *common, *sets)
     options = [f"--work={store.work.root}", f"--device={setup.device_name}", "--cache-gb=0"]
     cost = command_cost("train-probes", *options, *(f"--set={setting}" for setting in sets))
     (epoch,) = open_runs(store.work.root, ["default"])[0].replica(0).log(EpochEntry)
@@ -78,10 +80,11 @@ def measure(setup: Setup) -> list[Row]:
         return random_store(setup.scratch / f"{name}-{clips}", load_recipe(name), WIDTH, clips)
 
     small, large = store("compact", 64), store("compact", 640)
+    deep = (large,) if setup.on_gpu else (store("compact", 8), "train.batch_clips=2")
     return [
         {"run": "reading `compact` clips"} | read_rates(large),
         {"run": "reading `full` clips"} | read_rates(store("full", 96)),
-        {"run": "training 4 blocks"} | train(setup, large if setup.on_gpu else small),
+        {"run": "training 4 blocks"} | train(setup, *deep),
         {"run": "training 1 block, 64 clips"} | train(setup, small, "probe.blocks=1"),
         {"run": "training 1 block, 640 clips"} | train(setup, large, "probe.blocks=1"),
     ]

@@ -10,12 +10,13 @@ from torch.utils.data import Dataset
 from tapjepa.core.data.annotations import Split, dataset_classes
 from tapjepa.core.data.holdout import holdout_rows, holdout_split, videos_also_in_train
 from tapjepa.core.data.labels import FieldName
-from tapjepa.core.data.windows import EVALUATION, clip_ids
+from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids
 from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.nn.codec import decode
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import say
+from tapjepa.probe.collating import items_of
 from tapjepa.probe.schedule import epoch_views
 
 NO_LABEL = -1
@@ -82,13 +83,32 @@ class TokenDataset(Dataset[dict[str, Any]]):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row, views, layout = int(self._rows[index]), list(self._usable), self._store.layout
+        return dict(self._read([index])[0])
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a whole batch this way. A subclass's own `__getitem__` counts."""
+        if type(self).__getitem__ is not TokenDataset.__getitem__:
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def _read(self, indices: list[int]) -> list[dict[str, Any]]:
+        layout, entries = self._store.layout, []
+        buffer = layout.buffer(1)
+        # NumPy asks for huge pages, which are far quicker to fill than torch's.
+        batch = torch.from_numpy(np.empty((len(indices), layout.tokens, layout.width), np.float32))
+        for index, tokens in zip(indices, batch, strict=True):
+            clip = self._clip(int(self._rows[index]))
+            self._store.read_into(clip, buffer[0])
+            decode(torch.from_numpy(buffer), layout, out=tokens[None])
+            labels = {str(field): int(some[index]) for field, some in self.labels.items()}
+            entries.append({"id": clip.action_id} | labels)
+        return items_of(batch, entries)
+
+    def _clip(self, row: int) -> ClipId:
+        views = list(self._usable)
         view = next(v for v in (views[int(self._view_number)], *views) if self._usable[v][row])
         (clip,) = clip_ids(self._split, view, self._actions, [row])
-        buffer = layout.buffer(1)
-        self._store.read_into(clip, buffer[0])
-        item = {"id": clip.action_id, "tokens": decode(torch.from_numpy(buffer), layout)[0]}
-        return item | {str(field): int(labels[index]) for field, labels in self.labels.items()}
+        return clip
 
 
 def _rows_of(work: Work, split: Split) -> tuple[Split, np.ndarray]:

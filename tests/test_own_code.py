@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import tapjepa
 from tapjepa import TapJepaError
@@ -154,6 +154,30 @@ def test_the_dataset_has_each_epochs_view_also_in_persistent_workers(extracted):
     assert (data[2]["verb"], data[2]["noun"]) == (verb, noun)
     assert data.class_names["action"][data[2]["action"]] == f"verb {verb} noun {noun}"
     assert tapjepa.TokenDataset(extracted.work, "test")[0]["verb"] == -1
+
+
+def test_a_batch_has_what_a_subclass_or_a_collate_function_made_of_its_items(extracted):
+    class Doubled(tapjepa.TokenDataset):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return item | {"tokens": 2 * item["tokens"]}
+
+    def doubling(items):
+        for item in items:
+            item["tokens"] = 2 * item["tokens"]
+        return default_collate(items)
+
+    def first_batch(data, collate=None):
+        return next(iter(DataLoader(data, batch_size=3, collate_fn=collate)))
+
+    data = tapjepa.TokenDataset(extracted.work, "train")
+    expected = torch.stack([data[index]["tokens"] for index in range(3)])
+    assert torch.equal(first_batch(data)["tokens"], expected)
+    assert first_batch(data)["verb"].tolist() == data.labels["verb"][:3].tolist()
+    assert torch.equal(first_batch(Doubled(extracted.work, "train"))["tokens"], 2 * expected)
+    assert torch.equal(first_batch(data, doubling)["tokens"], 2 * expected)
+    backwards = first_batch(data, lambda items: default_collate(items[::-1]))
+    assert torch.equal(backwards["tokens"], expected.flip(0))
 
 
 def softmaxed(document):

@@ -42,14 +42,14 @@ def encode(tokens: Tensor, layout: Layout) -> Tensor:
     return torch.cat([field.flatten(1).view(torch.uint8) for field in fields], dim=1)
 
 
-def decode(records: Tensor, layout: Layout) -> Tensor:
+def decode(records: Tensor, layout: Layout, out: Tensor | None = None) -> Tensor:
     """Records as bytes [B, at least their length] give fp32 tokens [B, N, D]."""
     mean, deviation, scale, codes = (
         _field(records, layout, name) for name in ("mean", "deviation", "scale", "codes")
     )
     if layout.bits == 4:
         codes = torch.cat([codes & 15, codes >> 4], dim=-1).to(torch.int8) - 8
-    tokens = codes.float().mul_(scale[..., None])
+    tokens = (codes.float() if out is None else out.copy_(codes)).mul_(scale[..., None])
     for index, part in enumerate(tokens.tensor_split([layout.encoder_tokens], dim=1)):
         torch.addcmul(mean[:, index, None], part, deviation[:, index, None], out=part)
     return tokens
