@@ -16,6 +16,7 @@ from tests.conftest import copy_of
 from tests.toys import Toy, cli, flip_a_bit, make_checkpoint, sets
 
 SEQUENCES = int(os.environ.get("TAPJEPA_SEQUENCES", 24))
+ASKS_FOR_A_MISSING_RUN = 58
 SPLITS = {"train": 2, "validation": 2, "test": 1}
 VIDEOS = ["train0", "train1", "validation0", "validation1", "test0"]
 SETTINGS = (
@@ -127,7 +128,7 @@ EDITS = [
 COMMANDS = [User.extract, User.redo, User.verify, User.train, User.train_a_new_run]
 
 
-@pytest.mark.parametrize("seed", range(SEQUENCES))
+@pytest.mark.parametrize("seed", sorted({*range(SEQUENCES), ASKS_FOR_A_MISSING_RUN}))
 def test_any_sequence_ends_in_a_refusal_or_in_the_clean_result(small, tmp_path, no_workers, seed):
     user = User(copy_of(small, tmp_path), seed)
     for _ in range(user.rng.randint(1, 4)):

@@ -96,8 +96,8 @@ class Run:
         """A run whose probes were made from today's tokens and labels. Any other is refused."""
         if not cls.exists(folder):
             others = first_few(work.run_names())
-            advice = f"{work.root} has {others}." if others else "Run `tapjepa train-probes` first."
-            raise StoreError(f"There is no run in {folder}. {advice}")
+            advice = f"{work.root} has {others}. Name one with --run, or run" if others else "Run"
+            raise StoreError(f"There is no run in {folder}. {advice} `tapjepa train-probes`.")
         upgrade = partial(format1.run, request=work.request, name=folder.name)
         stored = RunDocument.read(folder / "run.json", upgrade)
         store = TokenStore(work) if has_store(work.store_path) else None
