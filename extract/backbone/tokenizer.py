@@ -65,7 +65,7 @@ class Tokenizer:
         tokens = pool(self.backbone.launch(frames, gaps, float(self.window.fps)), self.layout)
         encoded = encode(tokens, self.layout).to("cpu", non_blocking=True)
         finite = tokens.sum((1, 2)).isfinite().to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if on_gpu else None
+        copied = torch.cuda.current_stream(self.backbone.device).record_event() if on_gpu else None
         return _Launched(clips, gaps, encoded, finite, copied)
 
     def _collect(self, batch: _Launched) -> Iterator[Record]:
