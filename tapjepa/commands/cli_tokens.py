@@ -65,7 +65,8 @@ def check(
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Plan the disk, hours and GPU memory of a job. With --data, check the videos too."""
-    from tapjepa.commands.check import Machine, check
+    from tapjepa.commands.check import check
+    from tapjepa.commands.estimates import Machine
     from tapjepa.extract.options import Options
 
     root, options = work or Path.cwd(), Options(device, workers, compiled, timeout_seconds=timeout)
