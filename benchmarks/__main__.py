@@ -13,7 +13,7 @@ from tapjepa.core.system.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
 LONG = ["projection", "extraction", "commands", "scaling", "live"]
-LONG += ["history", "fusion", "salads", "study"]
+LONG += ["history", "fusion", "salads", "study", "probes"]
 
 
 def main() -> None:
@@ -26,13 +26,16 @@ def main() -> None:
     )
     parser.add_argument("--video", type=Path, help="a few seconds of 1080p footage to decode")
     parser.add_argument("--jigsaws", type=Path, help="JIGSAWS's Suturing folder")
+    parser.add_argument("--gtea", type=Path, help="a folder with GTEA's videos and label files")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*SPEED, *LONG}:
         parser.error(f"no benchmark {unknown.pop()}")
 
     # As the command line does. Peers and baselines that run in this process gain from it too.
     reuse_freed_memory()
-    setup = Setup(arguments.device, arguments.scratch, arguments.video, arguments.jigsaws)
+    setup = Setup(
+        arguments.device, arguments.scratch, arguments.video, arguments.jigsaws, arguments.gtea
+    )
     results = {"hardware": setup.hardware()}
     print(results["hardware"])
     for name in arguments.names or SPEED:

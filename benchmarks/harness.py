@@ -27,6 +27,7 @@ class Setup:
     """Inputs that are slow to make are kept here between runs."""
     video: Path | None = None
     jigsaws: Path | None = None
+    gtea: Path | None = None
 
     @property
     def device(self) -> torch.device:

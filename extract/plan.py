@@ -23,7 +23,9 @@ SMALLER_CACHES: tuple[dict[str, int], ...] = (
     {},
     {"cache.bits": 8},
     {"cache.bits": 4},
-    {"cache.bits": 4} | POOLED,
+    {"cache.bits": 2},
+    {"cache.bits": 1},
+    {"cache.bits": 1} | POOLED,
 )
 """In the order of what they cost in accuracy."""
 
@@ -114,6 +116,8 @@ class Plan:
         choices = [(draws, change) for draws in sorted(counts)[::-1] for change in SMALLER_CACHES]
         for draws, change in sorted(choices, key=lambda choice: "cache.max_tokens" in choice[1]):
             settings = change | {"cache.draws": draws}
+            if change.get("cache.bits", 0) > recipe.cache.bits:
+                continue
             layout = Layout.of(recipe.updated(settings), self.layout.width)
             sets = [f"--set {key}={value}" for key, value in settings.items() if own[key] != value]
             size = format_bytes(counts[draws] * clip_bytes(layout))

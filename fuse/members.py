@@ -12,7 +12,7 @@ from tapjepa.core.errors import StoreError, TapJepaError
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.objectives import objective_for
 from tapjepa.core.store import lineage
-from tapjepa.core.store.lineage import Facts, judge
+from tapjepa.core.store.lineage import Facts, judge_overlap
 from tapjepa.core.store.replicas import scores_name
 from tapjepa.core.store.runs import HOLDOUT, Part, Run
 from tapjepa.fuse.blocks import in_blocks, in_threads
@@ -106,7 +106,7 @@ def require_same_dataset(runs: Sequence[Run]) -> None:
             run.work.home != first.work.home
             or run.stored.holdout_split != first.stored.holdout_split
         ):
-            judge(_meaning(first, run), _meaning(run, first)).require_current(
+            judge_overlap(_meaning(first, run), _meaning(run, first)).require_current(
                 f"{first.folder} and {run.folder} are not of one dataset",
                 "Only runs with the same actions and the same class numbers go together.",
             )

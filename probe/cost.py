@@ -69,6 +69,12 @@ class ProbeShape:
         return probe_width(self.recipe.probe, self.stored.width)
 
     @property
+    def shares_attention(self) -> bool:
+        """Whether replicas can attend to the tokens in one product: nothing comes before it."""
+        settings = self.recipe.probe
+        return not settings.module and settings.blocks == 1 and self.width == self.stored.width
+
+    @property
     def parameters(self) -> int:
         """The number of the attentive probe's parameters."""
         width, token_width = self.width, self.stored.width

@@ -84,7 +84,8 @@ class Loop:
 
     def _end_epoch(self, epoch: int, replicas: list[Replica], timing: dict[str, Any]) -> None:
         probes = [replica.probe for replica in replicas]
-        parts = [part for part in (HOLDOUT, TEST) if part in self.scorer.clips]
+        scores_test = TEST in self.scorer.clips and epoch in self.run.recipe.test_epochs
+        parts = [HOLDOUT, TEST] if scores_test else [HOLDOUT]
         scores = {
             part: self.scorer.score(probes, part, (self.turn, epoch, place))
             for place, part in enumerate(parts, start=1)

@@ -11,11 +11,13 @@ STATE_BYTES = 16
 """For each parameter of each replica: itself, its gradient and Adam's two moments."""
 WORKING_BYTES = 8
 """For each parameter of the replica that is running: its 16-bit copy and its new gradient."""
+HALF_COPY_BYTES = 2
+"""Replicas that share their attention all run at once, each with its 16-bit copy."""
 BLOCK_BYTES, QUERY_BYTES, INPUT_BYTES = 40, 24, 10
 """Activations for each token and channel, in mixed precision."""
 USABLE_FRACTION = 0.9
 CPU_TOKENS = 5120
-"""A CPU gains nothing from a micro-batch with more tokens than this, and loses its cache."""
+"""A CPU gains nothing from working on more tokens than this at once, and loses its cache."""
 
 
 class MicroBatch(NamedTuple):
@@ -49,6 +51,8 @@ class Budget(NamedTuple):
     def fixed_bytes(self, replicas: int) -> int:
         """The replicas' state, and two batches of records."""
         state = self.parameters * (STATE_BYTES * replicas + WORKING_BYTES)
+        if self.shape.shares_attention:
+            state += self.parameters * HALF_COPY_BYTES * (replicas - 1)
         return state + 2 * self.batch_clips * self.shape.stored.dtype.itemsize
 
     def clip_bytes(self, tokens: int) -> int:

@@ -30,26 +30,45 @@ class QueryBlock(nn.Module):
         self.mlp = Mlp(width, MLP_RATIO * width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens [B, N, D] give [B, fields, D].
+        """Tokens [B, N, D] give [B, fields, D]."""
+        return self.summarise(weighted_means(tokens, self.folded_queries()))
 
-        The queries do not depend on the clip. So the keys' projection and `norm1`'s gain are
-        folded into them, and the values' projection follows the weighted sum. The keys' biases
-        shift all of a query's scores alike, which softmax ignores.
+    def folded_queries(self) -> Tensor:
+        """The queries [fields x heads, D], to be multiplied with normalised tokens.
+
+        The queries do not depend on the clip, so the keys' projection and `norm1`'s gain are
+        folded into them. The keys' biases shift all of a query's scores alike, which softmax
+        ignores.
         """
-        width = tokens.shape[-1]
-        to_keys, to_values = self.kv.weight.view(2, self.heads, -1, width)
+        to_keys = self.kv.weight.view(2, self.heads, -1, self.kv.in_features)[0]
         queries = self.q(self.queries).unflatten(-1, (self.heads, -1))
         folded = torch.einsum("qhc,hcd->qhd", queries, to_keys).flatten(0, 1)
-        folded = folded * self.norm1.weight * queries.shape[-1] ** -0.5
+        scaled: Tensor = folded * self.norm1.weight * queries.shape[-1] ** -0.5
+        return scaled
 
-        standard = F.layer_norm(tokens, (width,), eps=EPSILON).to(queries.dtype)
-        attention = F.linear(standard, folded).mT.softmax(-1, dtype=torch.float32)
-        pooled = (attention @ standard) * self.norm1.weight + self.norm1.bias
-        values = torch.einsum("bqhd,hcd->bqhc", pooled.unflatten(1, (-1, self.heads)), to_values)
+    def summarise(self, means: Tensor) -> Tensor:
+        """Each query's mean of the tokens [B, fields x heads, D] gives [B, fields, D].
 
+        The values' projection is linear, so it can follow the weighted sum.
+        """
+        width = self.kv.in_features
+        to_values = self.kv.weight.view(2, self.heads, -1, width)[1]
+        pooled = (means * self.norm1.weight + self.norm1.bias).unflatten(1, (-1, self.heads))
+        values = torch.einsum("bqhd,hcd->bqhc", pooled, to_values)
         x = self.queries + self.kv.bias[width:] + values.flatten(2)
         out: Tensor = x + self.mlp(self.norm2(x))
         return out
+
+
+def weighted_means(tokens: Tensor, queries: Tensor) -> Tensor:
+    """Tokens [B, N, D] are normalised, and averaged by each query's [Q, D] attention: [B, Q, D].
+
+    No weight is used but the queries, which may therefore be those of several probes.
+    """
+    standard = F.layer_norm(tokens, tokens.shape[-1:], eps=EPSILON)
+    if torch.is_autocast_enabled(tokens.device.type):
+        standard = standard.to(torch.get_autocast_dtype(tokens.device.type))
+    return F.linear(standard, queries).mT.softmax(-1, dtype=torch.float32) @ standard
 
 
 class AttentiveProbe(nn.Module):
@@ -71,8 +90,12 @@ class AttentiveProbe(nn.Module):
         x = self.narrow(tokens).float()
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if recompute else block(x)
-        fields = zip(self.classifiers, self.query_block(x).unbind(1), strict=True)
-        return torch.cat([classify(summary) for classify, summary in fields], dim=1).float()
+        return self.classify(self.query_block(x))
+
+    def classify(self, summaries: Tensor) -> Tensor:
+        """Each field's summary [B, fields, D] gives fp32 logits [B, sum(sizes)]."""
+        fields = zip(self.classifiers, summaries.unbind(1), strict=True)
+        return torch.cat([layer(summary) for layer, summary in fields], dim=1).float()
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator, first_bias: Tensor) -> None:

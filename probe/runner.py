@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import safetensors.torch
@@ -18,7 +19,7 @@ from tapjepa.core.scoring.objectives import objective_for
 from tapjepa.core.system.processes import memory_bytes
 from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.memory import CPU_TOKENS, Budget, MicroBatch
-from tapjepa.probe.model import AttentiveProbe
+from tapjepa.probe.model import AttentiveProbe, weighted_means
 from tapjepa.probe.own_module import import_probe_class
 
 NARROWEST_MIXED_ON_CPU = 128
@@ -134,7 +135,7 @@ class ProbeRunner:
     def micro_batch(self, replicas: int, batch_clips: int, tokens: int) -> MicroBatch:
         """How many clips of this many tokens to run together, beside the replicas' state."""
         micro = self.budget(batch_clips).micro_batch(replicas, tokens, self.device_bytes)
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and not self.shape.shares_attention:
             micro = micro.at_most(CPU_TOKENS // tokens)
         return micro.at_most(batch_clips)
 
@@ -144,10 +145,36 @@ class ProbeRunner:
         dtype = DTYPES[self.precision] if is_mixed else None
         return torch.autocast(self.device.type, dtype, enabled=is_mixed)
 
-    def tokens(self, records: Tensor) -> Tensor:
-        """Records as bytes [B, bytes] give the tokens [B, N, D] that a probe sees."""
+    def tokens(self, records: Tensor, kept: Tensor | None = None) -> Tensor:
+        """Records as bytes [B, bytes] give the tokens [B, N, D] that a probe sees.
+
+        Under token dropout, `kept` [B, N] says which those are.
+        """
         tokens, seen = pool(decode(records, self.shape.stored), self.shape.pooled), self.shape.seen
-        return tokens[:, seen.start : seen.stop].contiguous()
+        tokens = tokens[:, seen.start : seen.stop].contiguous()
+        return tokens if kept is None else tokens.take_along_dim(kept[..., None], dim=1)
+
+    def shared_logits(
+        self, probes: Sequence[nn.Module], records: Tensor, kept: Tensor | None = None
+    ) -> list[Tensor]:
+        """Each probe's logits, where `shape.shares_attention`.
+
+        The tokens are decoded and normalised once, and meet all the probes' queries in one product.
+        """
+        attentive = cast(Sequence[AttentiveProbe], probes)
+        queries = torch.cat([probe.query_block.folded_queries() for probe in attentive])
+        size = len(records)
+        if self.device.type == "cpu":
+            size = max(1, CPU_TOKENS // self.shape.stored.tokens)
+        means = []
+        for start in range(0, len(records), size):
+            some = slice(start, start + size)
+            tokens = self.tokens(records[some], None if kept is None else kept[some])
+            means.append(weighted_means(tokens, queries))
+        return [
+            self._composed(probe.classify(probe.query_block.summarise(own)))
+            for probe, own in zip(attentive, torch.cat(means).chunk(len(probes), 1), strict=True)
+        ]
 
     def logits(self, probe: nn.Module, tokens: Tensor, recompute: bool = False) -> Tensor:
         """Tokens [B, N, D] give fp32 logits [B, sum(sizes)]."""
@@ -158,7 +185,10 @@ class ProbeRunner:
             raise TapJepaError(
                 f"A probe must give logits [B, sum(sizes)], here {list(wanted)}, not {given}."
             )
-        logits = logits.float()
+        return self._composed(logits.float())
+
+    def _composed(self, logits: Tensor) -> Tensor:
+        """With a composed head, each action also gets its verb's and its noun's logits."""
         if self._parts_of_actions is None:
             return logits
         actions = self.shape.classes.spans["action"]
@@ -169,11 +199,14 @@ class ProbeRunner:
     @torch.no_grad()
     def score(self, probes: Sequence[nn.Module], records: Tensor, clips_at_once: int) -> Tensor:
         """fp16 logits [probe, clip, class], on the device. Tokens are decoded once for all."""
-        parts = []
+        parts, probes = [], [probe.eval() for probe in probes]
         with fastest_attention(), self.autocast():
             for some in records.split(clips_at_once):
-                tokens = self.tokens(some)
-                logits = [self.logits(probe.eval(), self.own_copy(tokens)) for probe in probes]
+                if self.shape.shares_attention:
+                    logits = self.shared_logits(probes, some)
+                else:
+                    tokens = self.tokens(some)
+                    logits = [self.logits(probe, self.own_copy(tokens)) for probe in probes]
                 parts.append(torch.stack(logits).half())
         return torch.cat(parts, dim=1)
 

@@ -18,6 +18,8 @@ from tapjepa.probe.teams import ALONE, Team
 
 RECOGNITION_WEIGHT = 0.25
 
+Scales = Sequence[Tensor | float]
+
 
 class Batch(NamedTuple):
     """This process's part of a batch."""
@@ -29,6 +31,15 @@ class Batch(NamedTuple):
     """[clip, token]: the tokens that token dropout keeps."""
     whole_size: int
     """The clips of the whole batch, over all the team's processes."""
+
+
+class _Part(NamedTuple):
+    """A micro-batch on the device, and where in this process's batch it starts."""
+
+    records: Tensor
+    targets: Tensor
+    kept: Tensor | None
+    start: int
 
 
 class Stepper:
@@ -73,25 +84,47 @@ class Stepper:
             replica.probe.train()
         for start in range(0, len(batch.records), self.micro.clips):
             some = slice(start, start + self.micro.clips)
-            tokens = self.runner.tokens(batch.records[some])
-            if kept is not None:
-                tokens = tokens.take_along_dim(kept[some, :, None], dim=1)
-            for replica in replicas:
-                if self.runner.own_class:
-                    # Its dropout then depends neither on other replicas nor on being resumed.
-                    torch.manual_seed(replica.seed(replica.steps, start, self.team.place))
-                scale = replica.loss_scale.factor if replica.loss_scale else 1.0
-                arguments = replica.probe, self.runner.own_copy(tokens), targets[some]
-                with fastest_attention(self._with_cudnn):
-                    loss = self._backpropagate(
-                        replica.parameters,
-                        scale / batch.whole_size,
-                        *arguments,
-                        self.micro.recompute,
-                        # An epoch's last few clips would each time be a new shape to compile.
-                        eager=len(tokens) != self.micro.clips,
-                    )
+            part = _Part(
+                batch.records[some], targets[some], None if kept is None else kept[some], start
+            )
+            scales = [
+                (r.loss_scale.factor if r.loss_scale else 1.0) / batch.whole_size for r in replicas
+            ]
+            add_gradients = self._together if self.runner.shape.shares_attention else self._in_turn
+            for replica, loss in zip(replicas, add_gradients(replicas, part, scales), strict=True):
                 replica.loss.add_(loss, alpha=1 / batch.whole_size)
+
+    def _together(self, replicas: Sequence[Replica], part: _Part, scales: Scales) -> list[Tensor]:
+        """Add the scaled gradients in one pass, and return the losses.
+
+        The replicas have no weight in common, so each gets the gradient of its own loss alone.
+        """
+        probes = [replica.probe for replica in replicas]
+        with self.runner.autocast():
+            logits = self.runner.shared_logits(probes, part.records, part.kept)
+            losses = [self.loss_of(own, part.targets) for own in logits]
+        torch.autograd.backward([loss * scale for loss, scale in zip(losses, scales, strict=True)])
+        return [loss.detach() for loss in losses]
+
+    def _in_turn(self, replicas: Sequence[Replica], part: _Part, scales: Scales) -> list[Tensor]:
+        """Add the scaled gradients of one replica after another, and return the losses."""
+        tokens, losses = self.runner.tokens(part.records, part.kept), []
+        for replica, scale in zip(replicas, scales, strict=True):
+            if self.runner.own_class:
+                # Its dropout then depends neither on other replicas nor on being resumed.
+                torch.manual_seed(replica.seed(replica.steps, part.start, self.team.place))
+            arguments = replica.probe, self.runner.own_copy(tokens), part.targets
+            with fastest_attention(self._with_cudnn):
+                loss = self._backpropagate(
+                    replica.parameters,
+                    scale,
+                    *arguments,
+                    self.micro.recompute,
+                    # An epoch's last few clips would each time be a new shape to compile.
+                    eager=len(tokens) != self.micro.clips,
+                )
+            losses.append(loss)
+        return losses
 
     def _loss(self, probe: nn.Module, tokens: Tensor, targets: Tensor, recompute: bool) -> Tensor:
         return self.loss_of(self.runner.logits(probe, tokens, recompute), targets)

@@ -1,4 +1,4 @@
-"""Timing one replica on random tokens, for estimates and benchmarks."""
+"""Timing replicas on random tokens, for estimates and benchmarks."""
 
 import time
 from collections.abc import Callable
@@ -44,13 +44,13 @@ def clip_seconds(
     recipe, device = runner.shape.recipe, runner.device
     batch_clips, replicas = recipe.train.batch_clips, list(range(recipe.probe.replicas))
     first_turn = runner.budget(batch_clips).turns(replicas, runner.device_bytes)[0]
-    stepper, replica = Stepper(runner, len(first_turn), batch_clips, compiled), Replica(0, runner)
-    clips = stepper.micro.clips
+    stepper = Stepper(runner, len(first_turn), batch_clips, compiled)
+    # Replicas that share their attention are cheaper together than apart.
+    timed = [Replica(n, runner) for n in first_turn[: None if runner.shape.shares_attention else 1]]
+    clips, probes = stepper.micro.clips, [replica.probe for replica in timed]
     batch = random_batch(runner.shape, clips, device)
 
-    step = seconds_of(lambda: stepper.step([replica], batch, 0.0), device, repeats)
-    update = min(seconds_of(lambda: replica.update(0.0), device, repeats), step)
-    scoring = seconds_of(
-        lambda: runner.score([replica.probe], batch.records, clips), device, repeats
-    )
-    return (step - update) / clips + update / batch_clips, scoring / clips
+    step = seconds_of(lambda: stepper.step(timed, batch, 0.0), device, repeats) / len(timed)
+    update = min(seconds_of(lambda: timed[0].update(0.0), device, repeats), step)
+    scoring = seconds_of(lambda: runner.score(probes, batch.records, clips), device, repeats)
+    return (step - update) / clips + update / batch_clips, scoring / len(timed) / clips

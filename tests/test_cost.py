@@ -52,7 +52,8 @@ def test_hub_ids_are_known_and_other_checkpoints_are_not(tmp_path, monkeypatch):
 def test_planning_does_not_import_torch():
     program = (
         "import sys; from tapjepa.extract.backbone.cost import *; "
-        f"print(clip_flops(released_architecture('{VIT_G}'), 32, 384), 'torch' in sys.modules)"
+        "layout = Layout(32, 24, 1664, 8, 0, 'time'); "
+        f"print(clip_flops(released_architecture('{VIT_G}'), layout, 48), 'torch' in sys.modules)"
     )
     flops, imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert imported == "False"
@@ -60,14 +61,16 @@ def test_planning_does_not_import_torch():
 
 
 @pytest.mark.parametrize("name", ["tiny_vjepa2", "tiny_vjepa2_1", "tiny_vjepa2_1_distilled"])
-def test_flops_are_those_that_torch_counts(shared, name, monkeypatch):
-    backbone = load(shared / "reference/backbone" / f"{name}.pt")
+@pytest.mark.parametrize(("depth", "predictor"), [(1, True), (0.5, True), (0.5, False)])
+def test_flops_are_those_that_torch_counts(shared, name, depth, predictor, monkeypatch):
+    backbone = load(shared / "reference/backbone" / f"{name}.pt", depth=depth, predictor=predictor)
     # The counter does not know the CPU's fused attention.
     plain = partial(sdpa_kernel, SDPBackend.MATH)
     monkeypatch.setattr("tapjepa.extract.backbone.model.fastest_attention", plain)
     with FlopCounterMode(display=False) as counter:
         backbone(np.zeros((1, 6, 48, 48, 3), np.uint8), [1.0])
-    assert clip_flops(backbone.architecture, 6, 48) == counter.get_total_flops()
+    layout = Layout(6, 3, backbone.architecture.encoder.width, 8, 0, "time", predictor)
+    assert clip_flops(backbone.architecture, layout, backbone.blocks) == counter.get_total_flops()
 
 
 def test_fake_memory_counts_what_is_alive_at_once():
@@ -115,7 +118,8 @@ def extraction_peak(architecture, frames, resolution, card):
 
 
 def assert_planned(architecture, frames, resolution, peak, clips):
-    planned = extraction_bytes(architecture, frames, resolution, clips)
+    layout = Layout(frames, resolution // 16, architecture.encoder.width, 8, 0, "space")
+    planned = extraction_bytes(architecture, layout, architecture.encoder.depth, clips)
     tensors = (planned - cost.CONTEXT_BYTES) / cost.ALLOCATOR_MARGIN
     # The plan errs high for short clips: it gives the predicted slice room in the encoder too.
     assert 0.98 * peak < tensors < 1.15 * peak

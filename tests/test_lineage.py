@@ -9,7 +9,7 @@ import pytest
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.core.store.lineage import Standing, judge
+from tapjepa.core.store.lineage import Standing, judge, judge_overlap
 from tests import colours, jobs, videos
 from tests.toys import cli, files_in, make_checkpoint, printed_json, sets
 
@@ -24,8 +24,8 @@ def state_of(toy, run="default"):
     return next(entry["state"] for entry in runs if entry["run"] == run)
 
 
-def test_a_change_is_outdated_if_it_can_be_made_again_and_an_addition_is_none():
-    assert judge({"a": 1}, {"a": 1, "b": 2}) == (Standing.CURRENT, [])
+def test_a_change_is_outdated_if_it_can_be_made_again():
+    assert judge_overlap({"a": 1}, {"a": 1, "b": 2}) == (Standing.CURRENT, [])
     assert judge({"a": 1}, {"a": 2}) == (Standing.REFUSED, ["a was 1 and is now 2"])
     assert judge({"a": 1}, {"a": 2}, renewable=True).standing is Standing.OUTDATED
 

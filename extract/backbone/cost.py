@@ -1,6 +1,6 @@
 """What extraction costs, from a backbone's sizes alone. Nothing here imports torch."""
 
-from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES
+from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES, Layout
 from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.catalogue import (
     ENCODER_SIZES,
@@ -34,50 +34,53 @@ def released_architecture(checkpoint: str) -> Architecture | None:
     )
 
 
-def clip_flops(architecture: Architecture, frames: int, resolution: int) -> float:
-    """The floating-point operations of one clip's matrix products, two for each multiplication."""
+def clip_flops(architecture: Architecture, layout: Layout, blocks: int) -> float:
+    """The operations of one clip's matrix products, two for each multiplication.
+
+    The encoder's tokens are taken after `blocks` blocks. A predictor needs the later ones too.
+    """
     encoder, predictor = architecture.encoder, architecture.predictor
-    observed, predicted = _token_counts(frames, resolution)
-    both = observed + predicted
-    multiplications = (
-        observed * _embedding_weights(architecture)
-        + encoder.depth * _block_multiplications(encoder, observed, observed)
-        + (predictor.depth - 1) * _block_multiplications(predictor, both, both)
-        + _block_multiplications(predictor, both, predicted)
-        + predicted * predictor.width * encoder.width
-    )
+    observed, predicted = layout.observed_tokens, layout.predicted_tokens
+    blocks_run = encoder.depth if predicted else blocks
+    multiplications = observed * PATCH_VALUES * encoder.width
+    multiplications += blocks_run * _block_multiplications(encoder, observed, observed)
+    if predicted:
+        both = observed + predicted
+        multiplications += (
+            observed * _predictor_input_weights(architecture)
+            + (predictor.depth - 1) * _block_multiplications(predictor, both, both)
+            + _block_multiplications(predictor, both, predicted)
+            + predicted * predictor.width * encoder.width
+        )
     return 2.0 * multiplications
 
 
 def extraction_bytes(
-    architecture: Architecture, frames: int, resolution: int, batch_clips: int
+    architecture: Architecture, layout: Layout, blocks: int, batch_clips: int
 ) -> int:
     """The GPU memory that extraction in fp16 needs, with room to redo an overflow in fp32."""
     encoder, predictor = architecture.encoder, architecture.predictor
-    weights = (
-        _embedding_weights(architecture)
-        + encoder.depth * _block_weights(encoder)
-        + predictor.depth * _block_weights(predictor)
-        + predictor.width * architecture.projection_width
-    )
-    tokens = sum(_token_counts(frames, resolution))
+    embeddings = PATCH_VALUES * encoder.width
+    weights = blocks * _block_weights(encoder)
+    if layout.predictor:
+        embeddings += _predictor_input_weights(architecture)
+        weights = (
+            encoder.depth * _block_weights(encoder)
+            + predictor.depth * _block_weights(predictor)
+            + predictor.width * architecture.projection_width
+        )
+    tokens = layout.unpooled_tokens
     batch = batch_clips * tokens * _token_bytes(architecture, product_bytes=2)
-    redo_weights = _embedding_weights(architecture) + _block_weights(encoder)
+    redo_weights = embeddings + _block_weights(encoder)
     redo = 4 * redo_weights + tokens * _token_bytes(architecture, product_bytes=4)
-    return int(ALLOCATOR_MARGIN * (2 * weights + max(batch, redo))) + CONTEXT_BYTES
+    return int(ALLOCATOR_MARGIN * (2 * (embeddings + weights) + max(batch, redo))) + CONTEXT_BYTES
 
 
-def _token_counts(frames: int, resolution: int) -> tuple[int, int]:
-    """A clip's observed tokens, and its predicted ones."""
-    area = (resolution // PATCH_PIXELS) ** 2
-    return frames // SLICE_FRAMES * area, area
-
-
-def _embedding_weights(architecture: Architecture) -> int:
-    """The weights through which each observed token enters the encoder and the predictor."""
+def _predictor_input_weights(architecture: Architecture) -> int:
+    """The weights through which each observed token enters the predictor."""
     width = architecture.encoder.width
     joining = 4 * width**2 if architecture.joins_taps else 0
-    return PATCH_VALUES * width + joining + width * architecture.predictor.width
+    return joining + width * architecture.predictor.width
 
 
 def _block_weights(stack: Stack) -> int:

@@ -3,9 +3,9 @@
 import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from tapjepa.core.nn.devices import (
     has_bf16,
     maybe_compile,
 )
-from tapjepa.core.recipe import BackboneSettings, Precision, Recipe, Rescale
-from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES
+from tapjepa.core.recipe import BackboneSettings, Precision, Products, Recipe, Rescale
+from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES, Layout
 from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.checkpoints import Checkpoint, open_checkpoint
 from tapjepa.extract.backbone.cost import extraction_bytes
@@ -33,12 +33,25 @@ from tapjepa.extract.backbone.networks import (
     load_networks,
     stream_networks,
 )
-from tapjepa.extract.backbone.precision import resolve_precision
+from tapjepa.extract.backbone.precision import resolve_precision, resolve_products
 from tapjepa.extract.backbone.rotary import slice_rotation
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN
 
 WEIGHTS_KEY = "the digest of backbone.checkpoint"
 DEFAULT_FPS = 8
+
+
+class Tokens(NamedTuple):
+    """What one pass gives, as fp32 [B, N, D]."""
+
+    observed: dict[int, Tensor]
+    """The encoder's tokens, by the number of blocks that they have passed."""
+    predicted: Tensor
+    """Without the predictor, N is 0."""
+
+    def joined(self, blocks: int) -> Tensor:
+        """The encoder's tokens of one depth, and then the predictor's."""
+        return torch.cat([self.observed[blocks], self.predicted], dim=1)
 
 
 class Backbone:
@@ -58,7 +71,9 @@ class Backbone:
         self.architecture = Architecture.of(checkpoint, settings.heads, settings.predictor_heads)
         empty_networks(checkpoint, self.architecture)
         self._require_mask_token()
+        self.blocks = settings.blocks(self.architecture.encoder.depth)
         self.precision = resolve_precision(settings, device)
+        self.products = resolve_products(settings, device)
         # A card without bf16 has no fused attention for it, and the scores alone would not fit.
         lacks_bf16 = device.type == "cuda" and not has_bf16(device)
         self.redo_precision: Literal["bf16", "fp32"] = "fp32" if lacks_bf16 else "bf16"
@@ -95,6 +110,7 @@ class Backbone:
             "backbone.heads": self.architecture.encoder.heads,
             "backbone.predictor_heads": self.architecture.predictor.heads,
             "backbone.precision": self.precision,
+            "backbone.products": self.products,
         }
 
     @property
@@ -115,22 +131,35 @@ class Backbone:
         tokens = self.launch(pixels, gaps, fps)
         for clip in torch.nonzero(~tokens.isfinite().flatten(1).all(1)).flatten().tolist():
             tokens[clip] = self.redo_overflow(pixels[clip], gaps[clip], fps)
-        predicted = pixels.shape[2] * pixels.shape[3] // PATCH_PIXELS**2
-        return tokens[:, :-predicted], tokens[:, -predicted:]
+        observed = math.prod(pixels.shape[1:4]) // (SLICE_FRAMES * PATCH_PIXELS**2)
+        return tokens[:, :observed], tokens[:, observed:]
 
     def launch(self, frames: Tensor, gaps: Sequence[float], fps: float = DEFAULT_FPS) -> Tensor:
         """Encoder then predictor tokens [B, N, D], without waiting for the device.
 
         In fp16 a clip may overflow. The caller finds that out, and calls `redo_overflow`.
         """
-        return self._tokens(self.networks, self._run_block, frames, gaps, fps)
+        return self._tokens(self.networks, self._run_block, frames, gaps, fps).joined(self.blocks)
+
+    def at_depths(self, frames: Tensor, gap_seconds: float, fps: float, depths: Set[int]) -> Tokens:
+        """One clip's [T, H, W, 3] tokens after each of several numbers of blocks, in one pass.
+
+        No depth may exceed the backbone's own.
+        """
+        clip = frames[None], [gap_seconds], fps, depths
+        tokens = self._tokens(self.networks, self._run_block, *clip)
+        if tokens.joined(self.blocks).isfinite().all():
+            return tokens
+        return self._redone(*clip)
 
     def redo_overflow(self, frames: Tensor, gap_seconds: float, fps: float = DEFAULT_FPS) -> Tensor:
         """The tokens [N, D], in `redo_precision`, of a clip [T, H, W, 3] that overflowed fp16."""
+        return self._redone(frames[None], [gap_seconds], fps, frozenset()).joined(self.blocks)[0]
+
+    def _redone(self, frames: Tensor, gaps: list[float], fps: float, depths: Set[int]) -> Tokens:
         if self.precision == "fp16":
-            networks, run = self._redo_networks(frames)
-            tokens = self._tokens(networks, run, frames[None], [gap_seconds], fps)[0]
-            if tokens.isfinite().all():
+            tokens = self._tokens(*self._redo_networks(frames[0]), frames, gaps, fps, depths)
+            if tokens.joined(self.blocks).isfinite().all():
                 return tokens
         raise TapJepaError(f"{self.checkpoint.path} gives non-finite tokens. Is it damaged?")
 
@@ -144,7 +173,12 @@ class Backbone:
     def _networks_in(self, precision: str) -> Networks:
         if precision not in self._loaded:
             self._loaded[precision] = load_networks(
-                self.checkpoint, self.architecture, DTYPES[precision], self.device
+                self.checkpoint,
+                self.architecture,
+                DTYPES[precision],
+                self.device,
+                encoder_blocks=None if self.settings.predictor else self.blocks,
+                int8=self.products == "int8" and precision == self.precision,
             )
         return self._loaded[precision]
 
@@ -153,7 +187,9 @@ class Backbone:
         dtype = DTYPES[self.redo_precision]
         if self.device.type == "cuda":
             parameters = sum(tensor.numel() for tensor in self.checkpoint.tensors.values())
-            one_clip = extraction_bytes(self.architecture, len(frames), max(frames.shape[1:3]), 1)
+            grid, width = max(frames.shape[1:3]) // PATCH_PIXELS, self.architecture.encoder.width
+            layout = Layout(len(frames), grid, width, 16, 0, "time", self.settings.predictor)
+            one_clip = extraction_bytes(self.architecture, layout, self.blocks, 1)
             total = torch.cuda.get_device_properties(self.device).total_memory
             # The other half is left for batches of several clips, and for probes.
             if one_clip + parameters * dtype.itemsize > total / 2:
@@ -164,31 +200,45 @@ class Backbone:
 
     @torch.no_grad()
     def _tokens(
-        self, networks: Networks, run: RunBlock, frames: Tensor, gaps: Sequence[float], fps: float
-    ) -> Tensor:
+        self,
+        networks: Networks,
+        run: RunBlock,
+        frames: Tensor,
+        gaps: Sequence[float],
+        fps: float,
+        other_depths: Set[int] = frozenset(),
+    ) -> Tokens:
         pixels = frames.to(self.device, non_blocking=True).float()
         pixels = pixels.sub_(self._pixel_mean).div_(self._pixel_deviation)
-        observed = range(frames.shape[1] // SLICE_FRAMES)
+        slices = range(frames.shape[1] // SLICE_FRAMES)
         grid = (frames.shape[2] // PATCH_PIXELS, frames.shape[3] // PATCH_PIXELS)
-        encoder, predictor = self.architecture.encoder, self.architecture.predictor
-        rescale = self.settings.rescale_positions
+        settings, depths = self.settings, {self.blocks, *other_depths}
+        rescale = settings.rescale_positions != "none"
+        rotation = self._rotation(self.architecture.encoder, slices, grid, rescale)
+        with fastest_attention():
+            if not settings.predictor:
+                observed = networks.encoder(pixels, rotation, run, depths)
+                return Tokens(observed, observed[self.blocks][:, :0])
+            depths.update(networks.predictor.read_depths)
+            observed = networks.encoder(pixels, rotation, run, depths)
+            rotation = self._predictor_rotation(slices, grid, gaps, fps)
+            return Tokens(
+                observed, networks.predictor(observed, rotation, settings.mask_token, run)
+            )
 
-        past = self._rotation(predictor, observed, grid, rescale == "both")
-        times = [target_slice(len(observed), gap, fps) for gap in gaps]
-        futures = [
-            self._rotation(predictor, range(t, t + 1), grid, rescale == "both") for t in times
-        ]
+    def _predictor_rotation(
+        self, slices: range, grid: tuple[int, int], gaps: Sequence[float], fps: float
+    ) -> Rotation:
+        """For the observed slices, and then for the slice that each clip's gap points at."""
+        predictor, rescale = self.architecture.predictor, self.settings.rescale_positions == "both"
+        past = self._rotation(predictor, slices, grid, rescale)
+        times = [target_slice(len(slices), gap, fps) for gap in gaps]
+        futures = [self._rotation(predictor, range(t, t + 1), grid, rescale) for t in times]
         cos, sin = (
             torch.cat([context.expand(len(gaps), -1, -1, -1, -1), torch.cat(targets)], dim=1)
             for context, *targets in zip(past, *futures, strict=True)
         )
-        with fastest_attention():
-            rotation = self._rotation(encoder, observed, grid, rescale != "none")
-            context = networks.encoder(pixels, rotation, run)
-            predicted = networks.predictor(
-                context, Rotation(cos, sin), self.settings.mask_token, run
-            )
-        return torch.cat([context[-1], predicted], dim=1)
+        return Rotation(cos, sin)
 
     def _rotation(
         self, stack: Stack, times: range, grid: tuple[int, int], rescale: bool
@@ -234,6 +284,9 @@ def load_backbone(
     rescale_positions: Rescale = "both",
     precision: Precision = "auto",
     device: str | torch.device = "auto",
+    depth: float = 1.0,
+    predictor: bool = True,
+    products: Products = "float",
 ) -> Backbone:
     """The backbone of a released name, a Hugging Face id, a folder or a `.pt` file."""
     settings = {
@@ -243,5 +296,8 @@ def load_backbone(
         "backbone.mask_token": mask_token,
         "backbone.rescale_positions": rescale_positions,
         "backbone.precision": precision,
+        "backbone.depth": depth,
+        "backbone.predictor": predictor,
+        "backbone.products": products,
     }
     return Backbone.open(Recipe().updated(settings).backbone, device)

@@ -1,7 +1,7 @@
 """The V-JEPA 2 and 2.1 encoder and predictor. Parameters carry Meta's names."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import torch
@@ -13,11 +13,13 @@ from tapjepa.core.store.layout import PATCH_PIXELS, SLICE_FRAMES
 from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.catalogue import TAPS
 from tapjepa.extract.backbone.checkpoints import Checkpoint
+from tapjepa.extract.backbone.int8 import use_int8
 from tapjepa.extract.backbone.rotary import paired_halves
 
 EPSILON = 1e-6
 PATCH = (3, SLICE_FRAMES, PATCH_PIXELS, PATCH_PIXELS)
 
+Weights = dict[str, Tensor]
 RunBlock = Callable[..., Tensor]
 """`Block.forward`, perhaps compiled. One compiled function serves every block of a shape."""
 
@@ -58,24 +60,30 @@ class Encoder(nn.Module):
         stack, self.version_2_1 = architecture.encoder, architecture.version_2_1
         self.patch_embed = PatchEmbedding(stack.width)
         self.blocks = _blocks(stack)
-        self.taps = TAPS[stack.depth][:-1] if architecture.joins_taps else ()
         if self.version_2_1:
+            self.own_norms = {index + 1: place for place, index in enumerate(TAPS[stack.depth])}
             self.video_mod_embed = _embedding(stack.width)
             self.norms_block = nn.ModuleList(nn.LayerNorm(stack.width, EPSILON) for _ in range(4))
         else:
             self.norm = nn.LayerNorm(stack.width, EPSILON)
 
-    def forward(self, pixels: Tensor, rotation: Rotation, run: RunBlock) -> list[Tensor]:
-        """What the predictor reads, each [B, N, D]. The last is the encoder's tokens."""
+    def forward(
+        self, pixels: Tensor, rotation: Rotation, run: RunBlock, depths: Collection[int]
+    ) -> dict[int, Tensor]:
+        """The normalised tokens [B, N, D] after each of these numbers of blocks."""
         x = self.patch_embed(pixels)
         if self.version_2_1:
             x = x + self.video_mod_embed
-        tapped: list[Tensor] = []
-        for index, block in enumerate(self.blocks):
-            x = run(block, x, rotation)
-            if index in self.taps:
-                tapped.append(self.norms_block[len(tapped)](x))
-        return [*tapped, (self.norms_block[-1] if self.version_2_1 else self.norm)(x)]
+        tokens = {}
+        for depth in range(1, max(depths) + 1):
+            x = run(self.blocks[depth - 1], x, rotation)
+            if depth in depths:
+                tokens[depth] = self._norm_after(depth)(x)
+        return tokens
+
+    def _norm_after(self, depth: int) -> nn.Module:
+        """V-JEPA 2.1's tapped blocks have norms of their own. Any other takes the last block's."""
+        return self.norms_block[self.own_norms.get(depth, -1)] if self.version_2_1 else self.norm
 
 
 class Predictor(nn.Module):
@@ -86,7 +94,9 @@ class Predictor(nn.Module):
         stack, self.version_2_1 = architecture.predictor, architecture.version_2_1
         self.outer_width = outer = architecture.encoder.width
         self.predictor_embed: nn.Module = Projection(outer, stack.width)
+        self.read_depths = [architecture.encoder.depth]
         if architecture.joins_taps:
+            self.read_depths = [index + 1 for index in TAPS[architecture.encoder.depth]]
             join = Projection(4 * outer, outer)
             self.predictor_embed = nn.Sequential(join, nn.GELU(), self.predictor_embed)
         tokens = (_embedding(stack.width) for _ in range(architecture.mask_tokens))
@@ -98,9 +108,10 @@ class Predictor(nn.Module):
         self.predictor_proj = Projection(stack.width, architecture.projection_width)
 
     def forward(
-        self, context: list[Tensor], rotation: Rotation, mask_token: int, run: RunBlock
+        self, encoded: dict[int, Tensor], rotation: Rotation, mask_token: int, run: RunBlock
     ) -> Tensor:
-        """The tokens [B, N, D] at the positions that `rotation` has after the context's."""
+        """The tokens [B, N, D] at the positions that `rotation` has after the encoder's."""
+        context = [encoded[depth] for depth in self.read_depths]
         x = self.predictor_embed(torch.cat(context, dim=-1)).float()
         batch, observed, _ = x.shape
         targets = self.mask_tokens[mask_token].expand(batch, rotation.cos.shape[1] - observed, -1)
@@ -144,11 +155,29 @@ def empty_networks(checkpoint: Checkpoint, architecture: Architecture) -> Networ
 
 
 def load_networks(
-    checkpoint: Checkpoint, architecture: Architecture, dtype: torch.dtype, device: torch.device
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    device: torch.device,
+    encoder_blocks: int | None = None,
+    int8: bool = False,
 ) -> Networks:
-    """Networks with their weights. Those of products are in `dtype`, and the rest in fp32."""
+    """Networks with their weights. Those of products are in `dtype`, and the rest in fp32.
+
+    With `encoder_blocks`, the later blocks and the predictor stay empty. With `int8`, the
+    encoder's and the predictor's blocks multiply in int8.
+    """
     networks = empty_networks(checkpoint, architecture)
-    _load(networks, checkpoint.tensors, dtype, device)
+    weights, outside_blocks = _by_block(networks, checkpoint)
+    blocks = list(weights)
+    if encoder_blocks:
+        blocks = blocks[:encoder_blocks]
+        outside_blocks = {n: t for n, t in outside_blocks.items() if n.startswith("encoder.")}
+    _load(networks, outside_blocks, dtype, device)
+    for block in blocks:
+        _load(block, weights[block], torch.float32 if int8 else dtype, device)
+        if int8:
+            use_int8(block, dtype)
     return networks
 
 
@@ -164,12 +193,7 @@ def stream_networks(
     They give the tokens of `load_networks`, and hold one block's weights at a time.
     """
     networks = empty_networks(checkpoint, architecture)
-    outside_blocks = dict(checkpoint.tensors)
-    weights = {
-        block: {name: outside_blocks.pop(f"{prefix}.{name}") for name in block.state_dict()}
-        for prefix, block in networks.named_modules()
-        if isinstance(block, Block)
-    }
+    weights, outside_blocks = _by_block(networks, checkpoint)
     _load(networks, outside_blocks, dtype, device)
 
     def load_and_run(empty: Block, *args: Any) -> Tensor:
@@ -180,9 +204,18 @@ def stream_networks(
     return networks, load_and_run
 
 
-def _load(
-    module: nn.Module, tensors: dict[str, Tensor], dtype: torch.dtype, device: torch.device
-) -> None:
+def _by_block(networks: Networks, checkpoint: Checkpoint) -> tuple[dict[Block, Weights], Weights]:
+    """The weights of each block, the encoder's first; and the weights outside any block."""
+    outside_blocks = dict(checkpoint.tensors)
+    weights = {
+        block: {name: outside_blocks.pop(f"{prefix}.{name}") for name in block.state_dict()}
+        for prefix, block in networks.named_modules()
+        if isinstance(block, Block)
+    }
+    return weights, outside_blocks
+
+
+def _load(module: nn.Module, tensors: Weights, dtype: torch.dtype, device: torch.device) -> None:
     """Fill in some of an empty module's parameters, with q and k in `Rotation`'s channel order."""
     for name, tensor in tensors.items():
         owner_name, _, attribute = name.rpartition(".")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tapjepa.core.arrays import Bytes
 from tapjepa.core.data.windows import SECOND_NS, ClipId, Window
-from tapjepa.core.nn.codec import encode, pool
+from tapjepa.core.nn.codec import encode
 from tapjepa.core.store.layout import Layout
 from tapjepa.extract.backbone.batches import batch_clips
 from tapjepa.extract.backbone.model import Backbone
@@ -62,7 +62,7 @@ class Tokenizer:
         frames = torch.empty((size, *clips[0].pixels.shape), dtype=torch.uint8, pin_memory=on_gpu)
         np.stack([clip.pixels for clip in padded], out=frames.numpy())
         gaps = [self.window.gap_before(c.key.action_id, c.key.view) / SECOND_NS for c in padded]
-        tokens = pool(self.backbone.launch(frames, gaps, float(self.window.fps)), self.layout)
+        tokens = self.backbone.launch(frames, gaps, float(self.window.fps))
         encoded = encode(tokens, self.layout).to("cpu", non_blocking=True)
         finite = tokens.sum((1, 2)).isfinite().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream(self.backbone.device).record_event() if on_gpu else None
@@ -76,7 +76,7 @@ class Tokenizer:
             if overflowed := not finite:
                 pixels = torch.from_numpy(clip.pixels)
                 tokens = self.backbone.redo_overflow(pixels, gap, float(self.window.fps))
-                encoded = encode(pool(tokens[None], self.layout), self.layout)[0].cpu()
+                encoded = encode(tokens[None], self.layout)[0].cpu()
             provenance = self.layout.provenance_bytes(
                 clip.key, gap, clip.frame_times, clip.stand_in_frames, overflowed
             )

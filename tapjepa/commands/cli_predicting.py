@@ -4,7 +4,7 @@ import math
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -35,6 +35,10 @@ def predict(
     picture: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the first few.")] = None,
     timeline: Annotated[Path | None, Option(metavar="FILE.png", help="Draw them all.")] = None,
     checkpoint: Annotated[str | None, Option(help="Where the backbone is, if it moved.")] = None,
+    products: Annotated[
+        Literal["auto", "float", "int8"] | None,
+        Option(help="The backbone's products. By default, those of training."),
+    ] = None,
     as_json: flags.Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     device: flags.Device = "auto",
@@ -56,7 +60,9 @@ def predict(
 
     drawings, times = Drawings(picture, timeline), times_of(every, start, stop)
     folder, names = only_one(model, "--model"), runs or ["default"]
-    loaded = load_model(folder, work=work, run=names, checkpoint=checkpoint, device=device)
+    loaded = load_model(
+        folder, work=work, run=names, checkpoint=checkpoint, device=device, products=products
+    )
     say(f"Predicting on {loaded.description}.")
     # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
     source = sys.stdin.buffer.raw if video == "-" else video  # type: ignore[union-attr]

@@ -7,12 +7,20 @@ from typer import Argument, Option, Typer
 
 from tapjepa.commands import flags
 from tapjepa.commands.flags import WORK, a_number
-from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, Rank
+from tapjepa.core.system import processes
+from tapjepa.core.system.processes import (
+    ASSUMED_DECODING_SPEED,
+    ASSUMED_DISK_GBPS,
+    ASSUMED_TFLOPS,
+    DECODE_TIMEOUT_SECONDS,
+    Rank,
+)
 
 if TYPE_CHECKING:
+    from tapjepa.commands.job_cost import Rates
     from tapjepa.core.store.request import Request
 
-ASSUMED_TFLOPS = 400.0
+PILOT_ACTIONS = 1000
 
 app = Typer()
 
@@ -49,9 +57,10 @@ def check(
     recipe: flags.RecipeName = None,
     sets: flags.Sets = None,
     skip: flags.SkipVideos = None,
-    tflops: Annotated[
-        float, Option(min=0.001, callback=a_number, help="The rate of one GPU, for the hours.")
-    ] = ASSUMED_TFLOPS,
+    tflops: flags.Tflops = ASSUMED_TFLOPS,
+    cores: flags.Cores = None,
+    decoding_speed: flags.DecodingSpeed = ASSUMED_DECODING_SPEED,
+    disk_gbps: flags.DiskGbps = ASSUMED_DISK_GBPS,
     disk_gb: Annotated[
         float | None, Option(min=0, max=1e9, callback=a_number, help="Plan for another disk.")
     ] = None,
@@ -71,7 +80,39 @@ def check(
 
     root, options = work or Path.cwd(), Options(device, workers, compiled, timeout_seconds=timeout)
     request = _request(root, annotations, recipe, sets, skip)
-    check(root, request, data or [], Machine(tflops, disk_gb, gpu_gb), options, timed)
+    machine = Machine(_rates(cores, tflops, decoding_speed, disk_gbps), disk_gb, gpu_gb)
+    check(root, request, data or [], machine, options, timed)
+
+
+@app.command()
+def pilot(
+    data: flags.Data,
+    annotations: flags.AnnotationsFolder,
+    recipe: flags.RecipeName = None,
+    sets: flags.Sets = None,
+    actions: Annotated[
+        int, Option(min=2, max=100_000, metavar="N", help="How many training actions to sample.")
+    ] = PILOT_ACTIONS,
+    skip: flags.SkipVideos = None,
+    as_json: flags.Json = False,
+    tflops: flags.Tflops = ASSUMED_TFLOPS,
+    cores: flags.Cores = None,
+    decoding_speed: flags.DecodingSpeed = ASSUMED_DECODING_SPEED,
+    disk_gbps: flags.DiskGbps = ASSUMED_DISK_GBPS,
+    device: flags.Device = "auto",
+    workers: flags.Workers = None,
+    compiled: flags.Compile = None,
+    timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
+) -> None:
+    """Measure on a sample which depth, bits and resolution suit your video."""
+    from tapjepa.commands import pilot
+    from tapjepa.extract.options import Options
+
+    request = _request(None, annotations, recipe, sets, skip)
+    options = Options(device, workers, compiled, timeout_seconds=timeout)
+    rates = _rates(cores, tflops, decoding_speed, disk_gbps)
+    report = pilot.pilot(request, data or [], actions, rates, options)
+    print(pilot.as_json(report) if as_json else pilot.as_text(report))
 
 
 @app.command()
@@ -141,8 +182,15 @@ def status(work: flags.WorkFolder = WORK, as_json: flags.Json = False) -> None:
     print(as_json_text(found) if as_json else status_text(found))
 
 
+def _rates(cores: int | None, tflops: float, decoding_speed: float, disk_gbps: float) -> "Rates":
+    from tapjepa.commands.job_cost import Rates
+
+    memory = processes.memory_bytes()
+    return Rates(cores or processes.cores(), memory, tflops, decoding_speed, disk_gbps)
+
+
 def _request(
-    root: Path,
+    root: Path | None,
     annotations: Path,
     recipe: str | None,
     sets: list[str] | None,

@@ -11,7 +11,7 @@ import torch
 
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.nn.codec import decode, encode, pool
+from tapjepa.core.nn.codec import decode, encode
 from tapjepa.core.recipe import Recipe, parse_sets
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store import lineage
@@ -26,7 +26,13 @@ from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import cores
 from tapjepa.extract.plan import Plan
 
-DERIVABLE = ("cache.max_tokens", "cache.pooling", "cache.bits", "cache.compression")
+DERIVABLE = (
+    "cache.max_tokens",
+    "cache.pooling",
+    "cache.bits",
+    "cache.compression",
+    "backbone.predictor",
+)
 MAX_THREADS = 16
 
 
@@ -74,20 +80,25 @@ def _compact_recipe(source: TokenStore, own: dict[str, object]) -> Recipe:
     old = source.work.recipe
     new = old.updated(own)
     problem = f"Cannot derive that from {source.path}"
-    fixed = {k: v for k, v in lineage.extraction_settings(old).items() if k not in DERIVABLE}
+    before, after = (
+        {k: v for k, v in lineage.extraction_settings(recipe).items() if k not in DERIVABLE}
+        for recipe in (old, new)
+    )
     advice = "Give that setting to `tapjepa extract`, with a new --work."
-    judge(fixed, lineage.extraction_settings(new)).require_current(problem, advice)
+    judge(before, after).require_current(problem, advice)
+    if new.backbone.predictor and not old.backbone.predictor:
+        raise TapJepaError(f"{problem}: it has none of the predictor's tokens. {advice}")
     if source.layout.pooled and Layout.of(new, source.layout.width).groups != source.layout.groups:
         raise TapJepaError(f"{problem}: its tokens are already pooled.")
     if new.cache.bits > old.cache.bits:
-        raise TapJepaError(f"{problem}: it has only {old.cache.bits} bits.")
+        raise TapJepaError(f"{problem}: it has only cache.bits={old.cache.bits}.")
     return new
 
 
 def _derive(source: TokenStore, target: TokenStore, clip: ClipId) -> None:
     buffer = source.layout.buffer(1)
     source.read_into(clip, buffer[0])
-    tokens = pool(decode(torch.from_numpy(buffer), source.layout), target.layout)
+    tokens = decode(torch.from_numpy(buffer), source.layout)[:, : target.layout.unpooled_tokens]
     end = source.layout.dtype.itemsize
     provenance = buffer[0, end - source.layout.provenance.itemsize : end]
     target.write(clip, np.concatenate([encode(tokens, target.layout)[0].numpy(), provenance]))

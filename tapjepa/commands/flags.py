@@ -43,7 +43,7 @@ RecipeName = Annotated[
     Option(
         "--recipe",
         metavar="R",
-        help="full, light, compact, paper, demo or a TOML file. By default the work folder's.",
+        help="full, fast, another name or a TOML file. By default the work folder's.",
     ),
 ]
 Sets = Annotated[
@@ -81,6 +81,25 @@ DecodeTimeout = Annotated[
         callback=a_number,
         help="Seconds after which a decoder has hung.",
     ),
+]
+Tflops = Annotated[
+    float, Option("--tflops", min=0.001, callback=a_number, help="One GPU's rate, for the hours.")
+]
+Cores = Annotated[
+    int | None,
+    Option("--cores", min=1, max=100_000, help="The cores of one GPU. By default, this machine's."),
+]
+DecodingSpeed = Annotated[
+    float,
+    Option(
+        "--decoding-speed",
+        min=0.001,
+        callback=a_number,
+        help="Seconds of video that a core decodes in a second.",
+    ),
+]
+DiskGbps = Annotated[
+    float, Option("--disk-gbps", min=0.001, callback=a_number, help="The disk's rate, in GB/s.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 At = Annotated[

@@ -1,20 +1,42 @@
 """What a whole job costs, counted from its recipe and annotations."""
 
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
+
+from tapjepa.core.data.windows import SECOND_NS, ClipId, Window
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store.runs import HOLDOUT, TEST, Part, describe_run
 from tapjepa.core.store.work import Work
+from tapjepa.core.system.processes import ASSUMED_DECODING_SPEED, ASSUMED_DISK_GBPS, ASSUMED_TFLOPS
 from tapjepa.extract.backbone.batches import batch_clips
 from tapjepa.extract.backbone.cost import clip_flops, extraction_bytes
-from tapjepa.extract.plan import Plan, backbone_architecture
+from tapjepa.extract.plan import Plan, backbone_architecture, clip_bytes
 from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.memory import Budget
 
 HALF_BYTES = 2
 SAVED_STATE_BYTES = 12
 """For each parameter: itself, and Adam's two moments."""
+CROP_AS_VIDEO_SECONDS = 0.018
+"""Cropping a frame into a clip takes as long as decoding this much video."""
+
+
+class Rates(NamedTuple):
+    """How fast a machine with one GPU is taken to be."""
+
+    cores: int
+    memory_bytes: float
+    tflops: float = ASSUMED_TFLOPS
+    decoding_speed: float = ASSUMED_DECODING_SPEED
+    """The seconds of video that one core decodes in a second."""
+    disk_gbps: float = ASSUMED_DISK_GBPS
+
+
+Stage = dict[str, float]
+"""The seconds that each part of a stage would take alone. The parts run side by side."""
 
 
 @dataclass(frozen=True)
@@ -26,33 +48,44 @@ class JobCost:
     """Of the attentive probe, also where the recipe names another."""
     extraction_flops: float
     extraction_bytes: int
+    extracted_clips: int
+    decoded_seconds: float
+    """How much video the clips that are left cover."""
     trained_clips: int
     scored_clips: int
+    distinct_clips: int
+    """How many different clips the run reads."""
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
         """It needs no GPU or video, and no weights if they are released ones."""
-        recipe, clip = plan.request.recipe, plan.request.recipe.clip
+        recipe, layout = plan.request.recipe, plan.layout
         run = describe_run(
             Work(plan.root, plan.root, plan.request, []), None, plan.root, recipe, []
         )
-        passes = dict.fromkeys([HOLDOUT, TEST], recipe.train.epochs)
+        passes = {HOLDOUT: recipe.train.epochs, TEST: len(recipe.test_epochs)}
         passes |= {Part("holdout", view): len(run.fused_epochs) for view in recipe.extra_gaps}
         if recipe.scan:
             passes |= {Part(part.rows, recipe.scan): 1 for part in (HOLDOUT, TEST)}
+        scored = {part: len(run.rows_of(part)) for part in passes}
+        trained = sum(map(len, run.training_rows.values()))
+        views = min(recipe.cache.draws + recipe.cache.plain, recipe.train.epochs)
+
         architecture = backbone_architecture(recipe.backbone)
+        blocks = recipe.backbone.blocks(architecture.encoder.depth)
         attentive = recipe.updated(
             {"probe.module": "", "probe.heads": 1} if recipe.probe.module else {}
         )
         return cls(
             recipe,
-            ProbeShape(attentive, plan.layout, run.classes),
-            len(plan.pending) * clip_flops(architecture, clip.frames, clip.resolution),
-            extraction_bytes(
-                architecture, clip.frames, clip.resolution, batch_clips(plan.layout, "cuda")
-            ),
-            recipe.train.epochs * sum(map(len, run.training_rows.values())),
-            sum(count * len(run.rows_of(part)) for part, count in passes.items()),
+            ProbeShape(attentive, layout, run.classes),
+            len(plan.pending) * clip_flops(architecture, layout, blocks),
+            extraction_bytes(architecture, layout, blocks, batch_clips(layout, "cuda")),
+            len(plan.pending),
+            _covered_seconds(plan.pending, recipe.window),
+            trained_clips=recipe.train.epochs * trained,
+            scored_clips=sum(passes[part] * rows for part, rows in scored.items()),
+            distinct_clips=views * trained + sum(scored.values()),
         )
 
     @property
@@ -62,6 +95,32 @@ class JobCost:
         training = self.trained_clips * shape.training_flops
         scoring = self.scored_clips * shape.forward_flops(len(shape.seen))
         return self.recipe.probe.replicas * (training + scoring)
+
+    @property
+    def read_bytes(self) -> int:
+        """What training reads, if all the replicas train at once."""
+        return (self.trained_clips + self.scored_clips) * clip_bytes(self.shape.stored)
+
+    def extraction(self, rates: Rates) -> Stage:
+        """One of the cores feeds the backbone, and the others decode."""
+        crops = self.extracted_clips * self.recipe.clip.frames
+        video_seconds = self.decoded_seconds + crops * CROP_AS_VIDEO_SECONDS
+        written = self.extracted_clips * clip_bytes(self.shape.stored)
+        return {
+            "the backbone": self.extraction_flops / (rates.tflops * 1e12),
+            "decoding": video_seconds / (rates.decoding_speed * max(1, rates.cores - 1)),
+            "writing": written / (rates.disk_gbps * 1e9),
+        }
+
+    def training(self, rates: Rates, turns: int = 1) -> Stage:
+        """Clips that fit in half of the memory come from the disk only once."""
+        distinct_bytes = self.distinct_clips * clip_bytes(self.shape.stored)
+        fits = distinct_bytes <= rates.memory_bytes / 2
+        from_disk = distinct_bytes if fits else turns * self.read_bytes
+        return {
+            "the probes": self.training_flops / (rates.tflops * 1e12),
+            "reading": from_disk / (rates.disk_gbps * 1e9),
+        }
 
     @property
     def budget(self) -> Budget:
@@ -74,8 +133,22 @@ class JobCost:
         return self.recipe.probe.replicas * self.shape.parameters * SAVED_STATE_BYTES
 
     @property
-    def run_bytes(self) -> int:
-        """A run's scores, probes and state."""
+    def kept_bytes(self) -> int:
+        """A finished run's scores and probes."""
         kept = len(self.recipe.fusion.epochs(self.recipe.train.epochs))
         numbers = self.scored_clips * sum(self.shape.classes.sizes) + kept * self.shape.parameters
-        return self.recipe.probe.replicas * numbers * HALF_BYTES + self.state_bytes
+        return self.recipe.probe.replicas * numbers * HALF_BYTES
+
+    @property
+    def run_bytes(self) -> int:
+        """The room that a run needs."""
+        return self.kept_bytes + self.state_bytes
+
+
+def _covered_seconds(clips: list[ClipId], window: Window) -> float:
+    """Clips that overlap share their decoding. Every view is taken to be at the usual gap."""
+    starts = defaultdict(list)
+    for clip in clips:
+        starts[clip.video_id].append(clip.start_ns)
+    added = (np.diff(sorted(some), prepend=0).clip(max=window.span_ns) for some in starts.values())
+    return sum(int(ns.sum()) for ns in added) / SECOND_NS

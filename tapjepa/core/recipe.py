@@ -28,6 +28,7 @@ from tapjepa.core.errors import TapJepaError
 MAX_TOKENS = 1_000_000
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Products = Literal["auto", "float", "int8"]
 Rescale = Literal["both", "encoder", "none"]
 Pooling = Literal["space", "time", "even"]
 Loss = Literal["focal", "cross_entropy", "balanced_softmax"]
@@ -59,6 +60,13 @@ class BackboneSettings(Section, frozen=True):
     mask_token: NonNegativeInt = 0
     rescale_positions: Rescale = "both"
     precision: Precision = "auto"
+    depth: float = Field(1.0, gt=0, le=1)
+    predictor: bool = True
+    products: Products = "float"
+
+    def blocks(self, encoder_depth: int) -> int:
+        """After how many of the encoder's blocks its tokens are taken."""
+        return max(1, math.floor(self.depth * encoder_depth + 0.5))
 
     @field_validator("checkpoint")
     @classmethod
@@ -83,7 +91,7 @@ class CacheSettings(Section, frozen=True):
     plain: bool = True
     draws: int = Field(2, ge=0, le=100)
     flip: bool = True
-    bits: Literal[4, 8, 16] = 8
+    bits: Literal[1, 2, 4, 8, 16] = 8
     max_tokens: TokenBudget = 0
     pooling: Pooling = "time"
     compression: Literal["none", "zstd"] = "none"
@@ -126,6 +134,7 @@ class TrainSettings(Section, frozen=True):
     token_dropout: float = Field(0.0, ge=0, lt=1)
     precision: Precision = "auto"
     seed: int = Field(0, ge=0, lt=2**32)
+    score_test: Literal["every_epoch", "fused_epochs"] = "every_epoch"
 
 
 class FusionSettings(Section, frozen=True):
@@ -134,6 +143,7 @@ class FusionSettings(Section, frozen=True):
     balance: Literal["auto", "off"] = "auto"
     history: Literal["auto", "on", "off"] = "auto"
     first_epoch: NonNegativeInt = 0
+    last_fraction: float = Field(0.45, gt=0, le=1)
     fit_weights: bool = True
     replica_weights: dict[FieldName, Weights] = {}
     epoch_weights: dict[FieldName, Weights] = {}
@@ -147,7 +157,8 @@ class FusionSettings(Section, frozen=True):
             raise TapJepaError(
                 f"fusion.first_epoch is {self.first_epoch}, but there are {trained} epochs."
             )
-        return range(self.first_epoch or trained - math.ceil(trained * 45 / 100) + 1, trained + 1)
+        count = math.ceil(trained * Fraction(str(self.last_fraction)))
+        return range(self.first_epoch or trained - count + 1, trained + 1)
 
 
 class Recipe(Section, frozen=True):
@@ -174,11 +185,24 @@ class Recipe(Section, frozen=True):
             raise ValueError("cache.draws=0 needs cache.plain=true, or training has no view")
         return self
 
+    @model_validator(mode="after")
+    def _something_for_probes_to_see(self) -> Self:
+        if self.probe.tokens == "predictor" and not self.backbone.predictor:
+            raise ValueError("probe.tokens=predictor needs tokens with backbone.predictor=true")
+        return self
+
     @property
     def window(self) -> Window:
         """The instants that this recipe's clips show."""
         fps = Fraction(str(self.clip.fps))
         return Window(self.clip.frames, fps, to_ns(self.clip.gap), self.cache.seed)
+
+    @property
+    def test_epochs(self) -> range:
+        """The epochs after which the test split is scored."""
+        if self.train.score_test == "fused_epochs":
+            return self.fusion.epochs(self.train.epochs)
+        return range(1, self.train.epochs + 1)
 
     @property
     def draws(self) -> list[View]:

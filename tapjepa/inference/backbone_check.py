@@ -49,7 +49,9 @@ def predictor_errors(
     starts = sorted(start_ns(seconds, window) + ahead_ns for seconds in times)
     wanted = list(clips_needed(enumerate(starts), longer, None, 0))
 
-    backbone = Backbone.open(recipe.backbone, device, compiled=False)
+    # The predictor aims at the last block's tokens.
+    whole = {"backbone.depth": 1, "backbone.predictor": True}
+    backbone = Backbone.open(recipe.updated(whole).backbone, device, compiled=False)
     if backbone.architecture.distilled:
         raise TapJepaError(
             "This check does not apply to a distilled model: its predictor aims at its teacher's "

@@ -13,11 +13,13 @@ import numpy as np
 
 from tapjepa.core.data.windows import SECOND_NS, ClipId
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.nn.devices import choose_device, describe_device, suits
-from tapjepa.core.store.lineage import judge
+from tapjepa.core.nn.devices import choose_device, suits
+from tapjepa.core.recipe import Products
+from tapjepa.core.store.lineage import judge_overlap
 from tapjepa.core.store.runs import open_runs
 from tapjepa.core.system.console import say
 from tapjepa.extract.backbone.model import Backbone
+from tapjepa.extract.backbone.precision import describe_arithmetic, has_int8
 from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.extract.collector import Frame, array_frames, collect_clips, decoded_frames
 from tapjepa.extract.footage import Footage, naming, start_ns
@@ -43,19 +45,31 @@ Video = str | Path | BinaryIO | np.ndarray
 class Model:
     """A backbone and its probes on one device. Make one with `load_model`."""
 
-    def __init__(self, saved: SavedModel, checkpoint: str | Path | None, device: str) -> None:
+    def __init__(
+        self,
+        saved: SavedModel,
+        checkpoint: str | Path | None,
+        device: str,
+        products: Products | None,
+    ) -> None:
         self._document = document = saved.document
         chosen, recipe = choose_device(device), document.recipe
         self._probes = ResidentProbes(saved, chosen)
         precision = document.fingerprint["backbone.precision"]
         # Any 16-bit tokens are nearer to those of fp32 than to those of the other kind.
         precision = precision if suits(precision, chosen) else "fp32"
-        self.description = f"{describe_device(chosen)} in {precision}"
-        place = str(checkpoint or recipe.backbone.checkpoint)
-        settings = {"backbone.checkpoint": place, "backbone.precision": precision}
-        backbone = Backbone.open(recipe.updated(settings).backbone, chosen, compiled=False)
-        now = {k: v for k, v in backbone.fingerprint().items() if k != "backbone.precision"}
-        judge(document.fingerprint, now).require_current(
+        trained_in_int8 = document.fingerprint.get("backbone.products") == "int8"
+        arithmetic = {
+            "backbone.precision": precision,
+            "backbone.products": products
+            or ("int8" if trained_in_int8 and has_int8(chosen) else "float"),
+        }
+        place = {"backbone.checkpoint": str(checkpoint or recipe.backbone.checkpoint)}
+        settings = recipe.updated(place | arithmetic).backbone
+        self.description = describe_arithmetic(settings, chosen)
+        backbone = Backbone.open(settings, chosen, compiled=False)
+        now = {k: v for k, v in backbone.fingerprint().items() if k not in arithmetic}
+        judge_overlap(document.fingerprint, now).require_current(
             f"{backbone.checkpoint.path} is not what the probes were trained on",
             "Give those weights with --checkpoint.",
         )
@@ -258,12 +272,18 @@ def load_model(
     run: str | Path | Sequence[str | Path] = "default",
     checkpoint: str | Path | None = None,
     device: str = "auto",
+    products: Products | None = None,
 ) -> Model:
-    """Load an exported model; or one or more runs of a work folder, fused."""
+    """Load an exported model; or one or more runs of a work folder, fused.
+
+    `products` is the backbone's arithmetic. By default it is what the probes were trained on.
+    """
     if model is not None and work is None:
-        return Model(SavedModel.open(Path(model)), checkpoint, device)
+        return Model(SavedModel.open(Path(model)), checkpoint, device, products)
     if work is not None and model is None:
         names = [run] if isinstance(run, str | Path) else run
         runs = open_runs(Path(work), list(map(str, names)))
-        return Model(SavedModel.of(Fusion(runs, runs[0].recipe.fusion)), checkpoint, device)
+        return Model(
+            SavedModel.of(Fusion(runs, runs[0].recipe.fusion)), checkpoint, device, products
+        )
     raise TapJepaError("Give either --work or --model.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import TapJepaError
+from tapjepa.core.recipe import Products
 from tapjepa.extract.video.augment import Pixels
 from tapjepa.extract.video.clips import Clip
 from tapjepa.inference.answers import Prediction
@@ -34,13 +35,16 @@ def predict(
     timeline: str | Path | None = None,
     checkpoint: str | Path | None = None,
     device: str = "auto",
+    products: Products | None = None,
 ) -> list[Prediction]:
     """The best classes for an action that starts at each time, from runs or an exported model.
 
     It loads the model anew. For more than one call, use `load_model`.
     """
     drawings, times = Drawings(picture, timeline), times_of(every, start, stop)
-    loaded = load_model(model, work=work, run=run, checkpoint=checkpoint, device=device)
+    loaded = load_model(
+        model, work=work, run=run, checkpoint=checkpoint, device=device, products=products
+    )
     return list(drawings.answers(loaded, video, at, times, fps=fps, balanced=balanced, top=top))
 
 

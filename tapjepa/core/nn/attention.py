@@ -19,7 +19,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         and not torch.compiler.is_compiling()
         and not torch.cpu.get_capabilities().get("amx_bf16")
     ):
-        out: Tensor = _TiledAttention.apply(*(x.flatten(0, 1).contiguous() for x in (q, k, v)))
+        heads = (x.flatten(0, 1).contiguous() for x in (q, k, v))
+        out: Tensor = _TiledAttention.apply(*heads)  # type: ignore[no-untyped-call, unused-ignore]
         return out.view(q.shape)
     return F.scaled_dot_product_attention(q, k, v)
 

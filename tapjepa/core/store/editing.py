@@ -141,11 +141,12 @@ def judge_sources(
     for video, origin in changed.items():
         record = records.get(video)
         renewable = not record or record.faulty or video in redo or video not in with_clips
-        made_from = {video: _content_id(record) if record else None}
+        made_from = _content_id(record) if record else None
         if record and not record.origin and not renewable:
             # Clips from before sources were recorded are taken to come from the first one seen.
-            made_from = {}
-        standings[video] = judge(made_from, {video: origin.content_id}, renewable).standing
+            made_from = origin.content_id
+        verdict = judge({video: made_from}, {video: origin.content_id}, renewable)
+        standings[video] = verdict.standing
     return standings
 
 

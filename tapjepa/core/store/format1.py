@@ -150,7 +150,8 @@ def store_header(content: Content, request: Request) -> Content:
     record = orjson.loads(orjson.dumps(layout.dtype.descr))
     if (record, layout.encoder_tokens) != (old.record, old.encoder_tokens):
         raise ValueError("its layout, its record and the recipe in work.json disagree")
-    if not lineage.token_settings(request.recipe).keys() <= {*old.fingerprint, *CONSTANTS}:
+    stated = {*old.fingerprint, *CONSTANTS, *lineage.FORMER_VALUES}
+    if not lineage.token_settings(request.recipe).keys() <= stated:
         raise ValueError("its fingerprint lacks a setting")
     actions: lineage.Facts = {}
     for split, table in request.annotations.splits.items():

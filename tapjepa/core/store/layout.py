@@ -24,14 +24,16 @@ class Group(NamedTuple):
     side: int
 
 
-def pooling_plan(slices: int, grid: int, max_tokens: int, pooling: Pooling) -> list[Group]:
-    """Groups for the observed slices, oldest first, and then one for the predicted slice."""
-    if not max_tokens or (slices + 1) * grid**2 <= max_tokens:
-        return [Group(1, grid)] * (slices + 1)
+def pooling_plan(
+    slices: int, grid: int, max_tokens: int, pooling: Pooling, predicted_slices: int = 1
+) -> list[Group]:
+    """Groups for the observed slices, oldest first, and then one for any predicted slice."""
+    if not max_tokens or (slices + predicted_slices) * grid**2 <= max_tokens:
+        return [Group(1, grid)] * (slices + predicted_slices)
     spans = _doubling_spans(slices) if pooling == "time" else [1] * slices
     # The relative side of each group's grid, newest first. The last value goes on.
-    detail = {"space": [8, 8, 6, 4, 3], "time": [4, 4, 4, 3], "even": [1]}[pooling]
-    spans = [1, *spans]
+    detail = {"space": [8, 6, 4, 3], "time": [4, 4, 3], "even": [1]}[pooling]
+    spans, detail = [1] * predicted_slices + spans, detail[:1] * predicted_slices + detail
     if max_tokens < len(spans):
         raise TapJepaError(f"max_tokens is {max_tokens}; `{pooling}` pooling needs {len(spans)}.")
     sides, spare = [1] * len(spans), max_tokens - len(spans)
@@ -51,7 +53,11 @@ def _doubling_spans(slices: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of a store's clips. `grid` is the side of an unpooled slice, in tokens."""
+    """Which tokens a clip has, and how they are stored.
+
+    `grid` is the side of an unpooled slice, in tokens. The encoder's tokens come first, and then
+    those of the predictor's one slice, if there is a predictor.
+    """
 
     frames: int
     grid: int
@@ -59,33 +65,53 @@ class Layout:
     bits: int
     max_tokens: int
     pooling: Pooling
+    predictor: bool = True
 
     @classmethod
     def of(cls, recipe: Recipe, width: int) -> Self:
         """The layout that a recipe gives to tokens of this width."""
         clip, cache = recipe.clip, recipe.cache
-        grid = clip.resolution // PATCH_PIXELS
-        return cls(clip.frames, grid, width, cache.bits, cache.max_tokens, cache.pooling)
-
-    @cached_property
-    def groups(self) -> list[Group]:
-        """How the slices are pooled."""
-        return pooling_plan(self.frames // SLICE_FRAMES, self.grid, self.max_tokens, self.pooling)
+        if width * cache.bits % 8:
+            raise TapJepaError(f"cache.bits={cache.bits} cannot pack a width of {width} in bytes.")
+        grid, predictor = clip.resolution // PATCH_PIXELS, recipe.backbone.predictor
+        return cls(clip.frames, grid, width, cache.bits, cache.max_tokens, cache.pooling, predictor)
 
     @property
-    def tokens(self) -> int:
-        """The tokens of a stored clip."""
-        return sum(group.side**2 for group in self.groups)
+    def observed_tokens(self) -> int:
+        """The tokens that the encoder gives."""
+        return self.frames // SLICE_FRAMES * self.grid**2
 
     @property
-    def encoder_tokens(self) -> int:
-        """How many of them are the encoder's. The predictor's follow."""
-        return self.tokens - self.groups[-1].side ** 2
+    def predicted_tokens(self) -> int:
+        """The tokens that the predictor gives."""
+        return self.grid**2 if self.predictor else 0
 
     @property
     def unpooled_tokens(self) -> int:
         """The tokens that the backbone gives."""
-        return (self.frames // SLICE_FRAMES + 1) * self.grid**2
+        return self.observed_tokens + self.predicted_tokens
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """How the slices are pooled."""
+        slices = self.frames // SLICE_FRAMES
+        return pooling_plan(slices, self.grid, self.max_tokens, self.pooling, int(self.predictor))
+
+    @cached_property
+    def parts(self) -> list[int]:
+        """How many stored tokens are the encoder's; then, if there is one, the predictor's."""
+        counts = [group.side**2 for group in self.groups]
+        return [sum(counts[:-1]), counts[-1]] if self.predictor else [sum(counts)]
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of a stored clip."""
+        return sum(self.parts)
+
+    @property
+    def encoder_tokens(self) -> int:
+        """How many of the stored tokens are the encoder's."""
+        return self.parts[0]
 
     @property
     def pooled(self) -> bool:
@@ -95,13 +121,14 @@ class Layout:
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
         """One clip. The order keeps every field aligned, so that a device can view it in place."""
-        code, columns = {16: ("<i2", 1), 8: ("i1", 1), 4: ("u1", 2)}[self.bits]
+        code = {16: "<i2", 8: "i1"}.get(self.bits, "u1")
+        columns = self.width * min(self.bits, 8) // 8
         return np.dtype(
             [
-                ("mean", "<f4", (2, self.width)),
-                ("deviation", "<f4", (2, self.width)),
+                ("mean", "<f4", (len(self.parts), self.width)),
+                ("deviation", "<f4", (len(self.parts), self.width)),
                 ("scale", "<f4", (self.tokens,)),
-                ("codes", code, (self.tokens, self.width // columns)),
+                ("codes", code, (self.tokens, columns)),
                 *self.provenance.descr,
             ]
         )

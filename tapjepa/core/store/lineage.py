@@ -34,6 +34,15 @@ VIEW_SETTINGS = (
     "history.stride",
 )
 """They choose among clips and change none, so a store can always gain more."""
+FORMER_VALUES: Facts = {
+    "backbone.depth": 1.0,
+    "backbone.predictor": True,
+    "backbone.products": "float",
+    "cache.pooling": "time",
+    "train.score_test": "every_epoch",
+}
+"""What held for the things that were stored before a fact was recorded."""
+NOT_STATED = "not recorded"
 
 
 class Standing(Enum):
@@ -65,17 +74,30 @@ class Verdict(NamedTuple):
 def judge(made_from: Mapping[str, Any], now: Mapping[str, Any], renewable: bool = False) -> Verdict:
     """The standing of a thing with this origin. `renewable` says that it can be made again.
 
-    A fact that only one side states is no change. So what a store gains later, such as a split,
-    leaves the things that never used it current.
+    Every fact counts. A side that does not state a fact has its former value; if the fact has no
+    former value, that is a change.
     """
+    before, after = FORMER_VALUES | dict(made_from), FORMER_VALUES | dict(now)
     changes = [
-        _describe(name, old, now[name])
-        for name, old in made_from.items()
-        if name in now and now[name] != old
+        _describe(name, before.get(name, NOT_STATED), after.get(name, NOT_STATED))
+        for name in before | after
+        if before.get(name, NOT_STATED) != after.get(name, NOT_STATED)
     ]
     if not changes:
         return Verdict(Standing.CURRENT, [])
     return Verdict(Standing.OUTDATED if renewable else Standing.REFUSED, changes)
+
+
+def judge_overlap(
+    made_from: Mapping[str, Any], now: Mapping[str, Any], renewable: bool = False
+) -> Verdict:
+    """`judge`, where only some facts are known now, or where the thing used only some of them.
+
+    So what a store gains later, such as a video, leaves the things that never used it current.
+    """
+    before = FORMER_VALUES | dict(made_from)
+    shared = [name for name in before if name in now]
+    return judge({n: before[n] for n in shared}, {n: now[n] for n in shared}, renewable)
 
 
 def _describe(name: str, old: Any, new: Any) -> str:
@@ -100,6 +122,8 @@ def token_settings(recipe: Recipe) -> Facts:
     if not recipe.cache.max_tokens:
         del settings["cache.pooling"]
     return settings | {
+        "backbone.depth": recipe.backbone.depth,
+        "backbone.predictor": recipe.backbone.predictor,
         "backbone.mask_token": recipe.backbone.mask_token,
         "backbone.rescale_positions": recipe.backbone.rescale_positions,
     }

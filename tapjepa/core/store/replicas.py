@@ -17,7 +17,7 @@ from tapjepa.core.data.labels import FieldName
 from tapjepa.core.errors import DamageError
 from tapjepa.core.store import format1
 from tapjepa.core.store.documents import Content, Document
-from tapjepa.core.store.lineage import Facts, Standing, Verdict, judge
+from tapjepa.core.store.lineage import Facts, Standing, Verdict, judge_overlap
 from tapjepa.core.system.files import checksum, file_checksum, replacing, write_bytes
 
 TRAIN_ANEW = "Delete that replica's folder, and `tapjepa train-probes` trains it anew."
@@ -128,7 +128,8 @@ class ReplicaFolder:
             ledger = Ledger.model_validate(self._unlisted(self.path))
         else:
             ledger = Ledger(checksums={}, scored_from={})
-        if changes := judge(ledger.trained_from, self._origin).changes:
+        changes = judge_overlap(ledger.trained_from, self._origin).changes
+        if ledger.trained_from and changes:
             raise DamageError(f"{self.path} is of another run: {changes[0]}. {TRAIN_ANEW}")
         return ledger.model_copy(update={"trained_from": self._origin})
 
@@ -212,12 +213,12 @@ class ReplicaFolder:
     def judge_scores(self, epoch: int, part: str, now: Facts, read: bool = True) -> Verdict:
         """The standing of an epoch's scores. Without `read`, damage goes unnoticed."""
         name, renewable = scores_name(epoch, part), self.keeps_probe(epoch)
-        verdict = judge(self.ledger.scored_from.get(part, {}), now, renewable)
+        verdict = judge_overlap(self.ledger.scored_from.get(part, {}), now, renewable)
         if not verdict.is_current:
             return verdict
         standing = Standing.OUTDATED if renewable else Standing.REFUSED
         if name not in self.ledger.checksums:
-            return Verdict(standing, ["they have not been made from today's clips"])
+            return Verdict(standing, ["they have not been made, or not from today's clips"])
         if read and not self.is_intact(name):
             return Verdict(standing, ["the file is missing or damaged"])
         return verdict

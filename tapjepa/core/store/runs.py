@@ -21,7 +21,7 @@ from tapjepa.core.errors import StoreError, TapJepaError, first_few
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import format1, lineage
 from tapjepa.core.store.documents import Document
-from tapjepa.core.store.lineage import Facts, judge
+from tapjepa.core.store.lineage import Facts, judge_overlap
 from tapjepa.core.store.replicas import ReplicaFolder, ScoreFile
 from tapjepa.core.store.tokens import TokenStore, has_store
 from tapjepa.core.store.work import Work
@@ -101,7 +101,7 @@ class Run:
         upgrade = partial(format1.run, request=work.request, name=folder.name)
         stored = RunDocument.read(folder / "run.json", upgrade)
         store = TokenStore(work) if has_store(work.store_path) else None
-        made_from, now = dict(stored.origin), facts_now(work, store)
+        made_from, now = dict(stored.origin), facts_now(work, None if stored.imported else store)
         for field, counts in stored.classes.annotated.counts.items():
             # A dataset may gain classes, but every class of the run must keep a name.
             fact, named = (
@@ -109,7 +109,7 @@ class Run:
                 work.annotations.space.names.get(field, []),
             )
             made_from[fact], now[fact] = len(counts), min(len(counts), len(named))
-        judge(made_from, now).require_current(
+        judge_overlap(made_from, now).require_current(
             f"Run {folder.name} is stale",
             "Name a new run with --run, or go back to what this one was made from.",
         )

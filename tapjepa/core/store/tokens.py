@@ -53,7 +53,7 @@ class TokenStore:
         now = lineage.token_settings(request.recipe)
         for split, actions in request.annotations.splits.items():
             now |= lineage.action_facts(split, actions)
-        lineage.judge(header.fingerprint | header.actions, now).require_current(
+        lineage.judge_overlap(header.fingerprint | header.actions, now).require_current(
             f"{self.path} holds tokens made otherwise",
             "Go back to what it was made with, or use a new work folder.",
         )

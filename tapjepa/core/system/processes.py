@@ -14,6 +14,9 @@ from tapjepa.core.system.cgroups import core_limit, memory_limit_bytes
 DECODE_TIMEOUT_SECONDS = 120.0
 CACHE_GB = 4.0
 MAX_SHARDS = 10_000
+ASSUMED_TFLOPS, ASSUMED_DISK_GBPS = 400.0, 2.0
+ASSUMED_DECODING_SPEED = 2.6
+"""As measured for EK-100's 1080p at 60 fps, on a core with AVX2."""
 
 
 class Rank(NamedTuple):
@@ -65,7 +68,7 @@ def reuse_freed_memory() -> None:
     page. That is about a quarter of the backbone's time on a CPU.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max, never = -1, -4, -1
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, never)
         mallopt(mmap_max, 0)
