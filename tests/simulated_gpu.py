@@ -1,15 +1,18 @@
 """A simulated GPU, on which code for CUDA runs with real values and is held to CUDA's rules.
 
 It raises on mixed devices and on races between the host and streams, and records whatever would
-block the host. It is stricter than a card in two ways: `set_sync_debug_mode` also objects to events
-and to copies from unpinned memory, and a card without bf16 refuses bf16 products rather than
-emulating them. It has no real kernels, compiler, NCCL, timing events, `torch.Generator("cuda")` or
-limit on memory, and child processes do not see it.
+block the host. A machine may have several cards; as in CUDA, each thread has its own current card,
+which starts as the first.
+
+It is stricter than a card in these ways: `set_sync_debug_mode` also objects to events and to copies
+from unpinned memory, a card without bf16 refuses bf16 products rather than emulating them, and
+nothing is copied from card to card. It has no real kernels, compiler, NCCL, timing events,
+`torch.Generator("cuda")` or limit on memory, and child processes do not see it.
 """
 
 import importlib
 import threading
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -19,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_map_only
 
-from tests.simulated_kernels import CUDA, DISGUISE, GpuTensor, Kernels, is_pinned, pin
+from tests.simulated_kernels import CUDA, GpuTensor, Kernels, disguise, is_disguise, is_pinned, pin
 from tests.simulated_streams import Event
 
 
@@ -59,9 +62,9 @@ class Gpu(NamedTuple):
 
 
 @contextmanager
-def simulated_gpu(card=H100):
-    """Make `card` this process's one GPU, in this thread and in those that it starts."""
-    with installed(Kernels(card)) as gpu:
+def simulated_gpu(card=H100, *others):
+    """Make these cards this process's GPUs, in this thread and in those that it starts."""
+    with installed(Kernels(card, *others)) as gpu:
         yield gpu
 
 
@@ -78,7 +81,7 @@ def installed(kernels):
         stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
         torch.set_autocast_dtype("cuda", torch.float16)
         with _Functions(), _Operations():
-            yield Gpu(kernels.card, True, timeline.waits)
+            yield Gpu(kernels.cards[0], True, timeline.waits)
         timeline.finish(timeline.everything())
 
 
@@ -108,7 +111,8 @@ class _Functions(TorchFunctionMode):
         if function is torch.Tensor.pin_memory:
             return args[0] if is_pinned(args[0]) else pin(args[0].clone())
         if function is torch.Tensor.cuda:
-            return args[0].to(DISGUISE, non_blocking=kwargs.get("non_blocking", False))
+            card = Kernels.active.timeline.index(args[1] if args[1:] else kwargs.get("device"))
+            return args[0].to(disguise(card), non_blocking=kwargs.get("non_blocking", False))
         if function is torch.Tensor.to:
             args = tuple(map(_disguised, args))
         if "device" in kwargs:
@@ -125,12 +129,12 @@ def _call(function, args, kwargs):
     if function is torch.Tensor.__setitem__ and isinstance(args[2], int | float):
         args = (*args[:2], torch.tensor(args[2], dtype=args[0].dtype))
     if function is torch.Tensor.new_tensor and isinstance(args[0], GpuTensor):
-        function, kwargs = torch.tensor, {"dtype": args[0].dtype, "device": DISGUISE} | kwargs
-        args = args[1:]
+        like = {"dtype": args[0].dtype, "device": disguise(args[0].card)}
+        function, args, kwargs = torch.tensor, args[1:], like | kwargs
     from_values = function in (torch.tensor, torch.as_tensor, torch.asarray)
-    if from_values and kwargs.get("device") == DISGUISE and not isinstance(args[0], GpuTensor):
+    if from_values and is_disguise(kwargs.get("device")) and not isinstance(args[0], GpuTensor):
         requires_grad = kwargs.pop("requires_grad", False)
-        tensor = function(*args, **kwargs | {"device": "cpu"}).to(DISGUISE)
+        tensor = function(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
         return tensor.requires_grad_() if requires_grad else tensor
     return function(*args, **kwargs)
 
@@ -140,9 +144,7 @@ def _is_cuda(device):
 
 
 def _disguised(device):
-    if _is_cuda(device) and torch.device(device).index:
-        raise RuntimeError(f"CUDA error: invalid device ordinal in {device}")
-    return DISGUISE if _is_cuda(device) else device
+    return disguise(Kernels.active.timeline.index(device)) if _is_cuda(device) else device
 
 
 def _is_autocast_half(args):
@@ -161,12 +163,12 @@ def _replacements(kernels):
     return {
         torch: {name: _with_cpu_for_cuda(getattr(torch, name)) for name in autocast_state}
         | {"compile": lambda function, **_: function, "load": _loading_to_gpu(torch.load)},
-        torch.cuda: _card_functions(kernels.card)
+        torch.cuda: _card_functions(kernels.cards, kernels.timeline)
         | _stream_functions(kernels.timeline)
-        | _random_functions(kernels.generator),
+        | _random_functions(kernels.generators, kernels.timeline),
         torch.accelerator: {
             "current_accelerator": lambda **_: torch.device("cuda"),
-            "current_stream": lambda *_: kernels.timeline.current,
+            "current_stream": kernels.timeline.current_stream,
         },
         torch.autograd: {
             "_engine_run_backward": _seeing_functions(torch.autograd._engine_run_backward)
@@ -177,28 +179,34 @@ def _replacements(kernels):
     }
 
 
-def _card_functions(card):
-    major, minor = card.capability
-    properties = SimpleNamespace(
-        name=card.name, major=major, minor=minor, total_memory=card.memory_bytes
-    )
+def _card_functions(cards, timeline):
+    def card(device=None):
+        return cards[timeline.index(device)]
+
+    def properties(device=None):
+        name, (major, minor), memory_bytes = card(device)
+        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=memory_bytes)
+
+    def is_bf16_supported(including_emulation=True):
+        return including_emulation or card().has_bf16
+
     answers = {
         "is_available": True,
-        "device_count": 1,
-        "current_device": 0,
-        "set_device": None,
-        "device": nullcontext(),
+        "device_count": len(cards),
         "empty_cache": None,
-        "get_device_name": card.name,
-        "get_device_capability": card.capability,
-        "get_device_properties": properties,
-        "get_arch_list": [f"sm_{major}{minor}"],
-        "mem_get_info": (card.memory_bytes, card.memory_bytes),
+        "get_arch_list": ["sm_{}{}".format(*each.capability) for each in cards],
         "is_current_stream_capturing": False,
     }
     functions = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
     return functions | {
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or card.has_bf16,
+        "current_device": timeline.index,
+        "set_device": timeline.set_device,
+        "device": timeline.on_device,
+        "get_device_name": lambda device=None: card(device).name,
+        "get_device_capability": lambda device=None: card(device).capability,
+        "get_device_properties": properties,
+        "mem_get_info": lambda device=None: (card(device).memory_bytes,) * 2,
+        "is_bf16_supported": is_bf16_supported,
         "_initialized": True,
     }
 
@@ -214,24 +222,27 @@ def _stream_functions(timeline):
         timeline.debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
 
     return {
-        "Stream": lambda *_, **__: timeline.new_stream(),
+        "Stream": lambda device=None, **_: timeline.new_stream(device),
         "Event": CardEvent,
         "stream": timeline.on,
-        "current_stream": lambda device=None: timeline.current,
-        "default_stream": lambda device=None: timeline.default,
-        "synchronize": lambda device=None: timeline.wait("synchronize", timeline.everything()),
+        "current_stream": timeline.current_stream,
+        "default_stream": lambda device=None: timeline.defaults[timeline.index(device)],
+        "synchronize": timeline.synchronize,
         "set_sync_debug_mode": set_sync_debug_mode,
         "get_sync_debug_mode": lambda: timeline.debug_mode,
     }
 
 
-def _random_functions(generator):
+def _random_functions(generators, timeline):
+    def generator(device=None):
+        return generators[timeline.index(device)]
+
     return {
-        "default_generators": (generator,),
-        "manual_seed": generator.manual_seed,
-        "manual_seed_all": generator.manual_seed,
-        "get_rng_state": lambda device=None: generator.get_state(),
-        "set_rng_state": lambda state, device=None: generator.set_state(state),
+        "default_generators": generators,
+        "manual_seed": lambda seed: generator().manual_seed(seed),
+        "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in generators],
+        "get_rng_state": lambda device=None: generator(device).get_state(),
+        "set_rng_state": lambda state, device=None: generator(device).set_state(state),
     }
 
 
@@ -248,7 +259,8 @@ def _loading_to_gpu(load):
     def call(file, map_location=None, **options):
         if not _is_cuda(map_location):
             return load(file, map_location, **options)
-        return tree_map_only(torch.Tensor, torch.Tensor.cuda, load(file, "cpu", **options))
+        on_host = load(file, "cpu", **options)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(map_location), on_host)
 
     return call
 

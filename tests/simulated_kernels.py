@@ -1,6 +1,6 @@
 """The simulated GPU's tensors, and the operations on them, which the CPU computes.
 
-Python sees `cuda:0`. torch's C++ sees `cpu:0`, which no ordinary tensor has, so that autograd
+Python sees `cuda:N`. torch's C++ sees `cpu:N`, which no ordinary tensor has, so that autograd
 works without a driver.
 """
 
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.simulated_streams import Timeline
 
 aten = torch.ops.aten
-CUDA, DISGUISE = torch.device("cuda", 0), torch.device("cpu", 0)
+CUDA = torch.device("cuda", 0)
 
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot}
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
@@ -24,22 +24,26 @@ TAKE_HOST_SCALARS = {aten.fill_, aten.masked_fill_, aten.index_fill_, aten.div_,
 
 
 class GpuTensor(torch.Tensor):
-    """A tensor on the simulated GPU. Its values are those of `backing`."""
+    """A tensor on the simulated GPU numbered `card`. Its values are those of `backing`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    device, is_cuda, is_cpu = CUDA, True, False
+    is_cuda, is_cpu = True, False
 
-    def __new__(cls, backing):
+    def __new__(cls, backing, card):
         tensor = cls._make_wrapper_subclass(
             cls,
             backing.shape,
             strides=backing.stride(),
             storage_offset=backing.storage_offset(),
             dtype=backing.dtype,
-            device=DISGUISE,
+            device=disguise(card),
         )
-        tensor.backing = backing
+        tensor.backing, tensor.card = backing, card
         return tensor
+
+    @property
+    def device(self):
+        return torch.device("cuda", self.card)
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
@@ -66,11 +70,11 @@ class GpuTensor(torch.Tensor):
 
     def numpy(self, *, force=False):
         if not force:
-            raise TypeError("can't convert cuda:0 device type tensor to numpy.")
+            raise TypeError(f"can't convert {self.device} device type tensor to numpy.")
         return self.detach().cpu().numpy()
 
     def get_device(self):
-        return 0
+        return self.card
 
     def untyped_storage(self):
         return self.backing.untyped_storage()
@@ -90,24 +94,29 @@ class DeviceGenerator(torch.Generator):
 
 
 class Kernels:
-    """Runs torch's operations by a card's rules. `active` is the one in use."""
+    """Runs torch's operations by the rules of these cards. `active` is the one in use."""
 
     active = None
 
-    def __init__(self, card):
-        self.card, self.timeline = card, Timeline()
-        self.generator = DeviceGenerator().manual_seed(0)
+    def __init__(self, *cards):
+        self.cards, self.timeline = cards, Timeline(len(cards))
+        self.generators = tuple(DeviceGenerator().manual_seed(0) for _ in cards)
+
+    @property
+    def card(self):
+        """The current card, which during an operation is that of its tensors."""
+        return self.cards[self.timeline.index()]
 
     def run(self, op, args, kwargs):
         """The result of any operation, whether or not it concerns the GPU."""
         tensors = _tensors((args, kwargs))
         from_gpu = any(isinstance(tensor, GpuTensor) for tensor in tensors)
-        to_gpu = kwargs["device"] == DISGUISE if kwargs.get("device") else from_gpu
+        to_gpu = is_disguise(kwargs["device"]) if kwargs.get("device") else from_gpu
         if not (from_gpu or to_gpu):
             if not op.is_view:
                 self.timeline.require_landed(op, tensors)
             return op(*args, **kwargs)
-        with self.timeline.lock:
+        with self.timeline.lock, self.timeline.on_device(_only_card(op, tensors, kwargs)):
             if op is aten._to_copy.default and from_gpu != to_gpu:
                 return self._move(args[0], to_gpu, kwargs)
             if op is aten.copy_.default and not all(isinstance(t, GpuTensor) for t in tensors):
@@ -134,6 +143,9 @@ class Kernels:
         """Copy values between a backing tensor and a host tensor, in either direction."""
         target.copy_(source)
 
+    def _on_card(self, backing):
+        return GpuTensor(backing, self.timeline.index())
+
     def _launch(self, op, args, kwargs, tensors):
         given = {id(t.backing): t for t in tensors if isinstance(t, GpuTensor)}
         result = self.compute(op, *tree_map_only(GpuTensor, lambda t: t.backing, (args, kwargs)))
@@ -143,14 +155,14 @@ class Kernels:
         if op.is_view:
             # A view is an inference tensor exactly if its base is.
             with torch.inference_mode(False) if _leaves_inference(args[0]) else nullcontext():
-                return tree_map_only(torch.Tensor, GpuTensor, result)
+                return tree_map_only(torch.Tensor, self._on_card, result)
         read = [tensor.untyped_storage() for tensor in given.values()]
         written = _written(op, args, kwargs) + _tensors(result)
         self.timeline.launch(op, read, [tensor.untyped_storage() for tensor in written])
         if _reads_values(op, args, kwargs):
             self.timeline.wait(str(op), self.timeline.current.after)
         return tree_map_only(
-            torch.Tensor, lambda t: given[id(t)] if id(t) in given else GpuTensor(t), result
+            torch.Tensor, lambda t: given[id(t)] if id(t) in given else self._on_card(t), result
         )
 
     def _require_legal(self, op, args, kwargs, tensors):
@@ -165,7 +177,7 @@ class Kernels:
             on_host = [tensor for tensor in on_host if tensor.ndim or id(tensor) in written]
         if on_host:
             raise RuntimeError(
-                f"Expected all tensors to be on the same device, but {op} got cuda:0 and cpu."
+                f"Expected all tensors to be on the same device, but {op} got cuda and cpu."
             )
         if kwargs.get("generator") is not None:
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
@@ -177,8 +189,8 @@ class Kernels:
         non_blocking = options.get("non_blocking", False)
         layout = {key: options[key] for key in ("dtype", "memory_format") if key in options}
         if to_gpu:
-            blank = self.compute(aten.empty_like.default, (source,), layout | {"device": DISGUISE})
-            return self._copy_across(GpuTensor(blank), source, non_blocking)
+            blank = self.compute(aten.empty_like.default, (source,), layout | {"device": "cpu"})
+            return self._copy_across(self._on_card(blank), source, non_blocking)
         target = torch.empty_like(source.backing, device=options["device"], **layout)
         if target.is_meta:
             return target
@@ -207,13 +219,23 @@ class Kernels:
 
     @contextmanager
     def _own_random_numbers(self):
-        on_host = torch.get_rng_state()
-        torch.set_rng_state(self.generator.get_state())
+        on_host, generator = torch.get_rng_state(), self.generators[self.timeline.index()]
+        torch.set_rng_state(generator.get_state())
         try:
             yield
         finally:
-            self.generator.set_state(torch.get_rng_state())
+            generator.set_state(torch.get_rng_state())
             torch.set_rng_state(on_host)
+
+
+def disguise(card):
+    """The device that torch's C++ sees for the card of this number."""
+    return torch.device("cpu", card)
+
+
+def is_disguise(device):
+    """Whether this is what `disguise` gives for some card."""
+    return isinstance(device, torch.device) and device.type == "cpu" and device.index is not None
 
 
 def pin(tensor):
@@ -225,6 +247,17 @@ def pin(tensor):
 def is_pinned(tensor):
     """Whether `pin` was called on this tensor or on another view of its memory."""
     return hasattr(tensor.untyped_storage(), "page_locked")
+
+
+def _only_card(op, tensors, kwargs):
+    """The number of the card on which an operation runs, whichever card is current."""
+    target = {kwargs["device"].index} if is_disguise(kwargs.get("device")) else set()
+    if target and op._schema.name.endswith("_like"):
+        return target.pop()
+    cards = target | {tensor.card for tensor in tensors if isinstance(tensor, GpuTensor)}
+    if len(cards) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {cards}.")
+    return cards.pop()
 
 
 def _leaves_inference(base):

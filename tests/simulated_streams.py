@@ -19,9 +19,8 @@ class RaceError(RuntimeError):
 class Stream:
     """Stands in for `torch.cuda.Stream`."""
 
-    device = torch.device("cuda", 0)
-
-    def __init__(self, timeline):
+    def __init__(self, timeline, index):
+        self.device = torch.device("cuda", index)
         self.timeline, self.after, self.finished = timeline, {self: 0}, 0
         self.freed = []
 
@@ -47,11 +46,13 @@ class Stream:
         return False
 
     def __enter__(self):
-        self.timeline.entered.streams.append(self)
+        thread = self.timeline.thread
+        thread.entered.append((self, thread.card))
+        thread.card = self.device.index
         return self
 
     def __exit__(self, *_):
-        self.timeline.entered.streams.pop()
+        _, self.timeline.thread.card = self.timeline.thread.entered.pop()
 
 
 class Event:
@@ -86,26 +87,56 @@ class Allocation:
         self.owner.freed += [(stream, self.used[stream]) for stream in unknown]
 
 
-class _Entered(threading.local):
+class _ThreadState(threading.local):
+    """A thread's current card, and each stream that it has entered with the card it came from."""
+
     def __init__(self):
-        self.streams = []
+        self.card, self.entered = 0, []
 
 
 class Timeline:
-    """The streams of one card. `waits` names each operation that has blocked the host."""
+    """The streams of a machine's cards. `waits` names each operation that has blocked the host."""
 
-    def __init__(self):
+    def __init__(self, cards):
         self.streams, self.waits, self.debug_mode = [], [], 0
-        self.entered, self.lock = _Entered(), threading.RLock()
-        self.default = self.new_stream()
+        self.thread, self.lock = _ThreadState(), threading.RLock()
+        self.defaults = [Stream(self, index) for index in range(cards)]
+        self.streams += self.defaults
         self._uploads, self._downloads = [], []
+
+    def index(self, device=None):
+        """The number of the card that `device` names. Without a number it is the current card."""
+        if isinstance(device, str | torch.device):
+            device = torch.device(device).index
+        if device is None:
+            return self.thread.card
+        if device >= len(self.defaults):
+            raise RuntimeError(f"CUDA error: invalid device ordinal {device}")
+        return device
+
+    def set_device(self, device):
+        self.thread.card = self.index(device)
+
+    @contextmanager
+    def on_device(self, device):
+        before = self.thread.card
+        self.set_device(device)
+        try:
+            yield
+        finally:
+            self.thread.card = before
 
     @property
     def current(self):
-        return self.entered.streams[-1] if self.entered.streams else self.default
+        return self.current_stream()
 
-    def new_stream(self):
-        self.streams.append(Stream(self))
+    def current_stream(self, device=None):
+        index = self.index(device)
+        entered = [stream for stream, _ in self.thread.entered if stream.device.index == index]
+        return entered[-1] if entered else self.defaults[index]
+
+    def new_stream(self, device=None):
+        self.streams.append(Stream(self, self.index(device)))
         return self.streams[-1]
 
     @contextmanager
@@ -168,6 +199,12 @@ class Timeline:
         """Block the host until these ticks have finished."""
         self.block(name)
         self.finish(ticks)
+
+    def synchronize(self, device=None):
+        """Block the host until one card has finished its work."""
+        index = self.index(device)
+        ticks = {s: tick for s, tick in self.everything().items() if s.device.index == index}
+        self.wait("synchronize", ticks)
 
     def everything(self):
         return {stream: stream.after[stream] for stream in self.streams}

@@ -1,6 +1,7 @@
 """The CUDA branch, on the real card where there is one, and otherwise on two simulated ones."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,7 @@ from tapjepa.probe.step import Batch, Stepper
 from tapjepa.probe.timing import random_batch
 from tests.fake_memory import peak_bytes
 from tests.gpus import never_waiting
-from tests.simulated_gpu import H100, T4
+from tests.simulated_gpu import H100, T4, simulated_gpu
 from tests.test_processes import stop_in_the_second_epoch
 from tests.test_submission import assert_valid
 from tests.test_training import distance_ratio, log_of, spoil_gradients
@@ -133,6 +134,21 @@ def test_predict_and_the_timed_check(learnt, gpu):
     out = printed(*learnt.extract(verb="check"), "--time", *CUDA)
     assert "clips/s on cuda:0" in out
     assert f"clips/s in {'bf16' if gpu.has_bf16 else 'fp16'}" in out
+
+
+def test_a_model_on_the_second_card_predicts_in_any_thread(learnt):
+    video, times = learnt.video("test0"), [1.875, 4.875]
+    with simulated_gpu(T4, H100), ThreadPoolExecutor(1) as thread:
+        model = tapjepa.load_model(work=learnt.work, device="cuda:1")
+        assert thread.submit(torch.cuda.current_device).result() == 0
+        assert thread.submit(model.predict, video, times).result() == model.predict(video, times)
+
+
+def test_training_runs_on_the_second_card_in_that_cards_precision(toy, capsys):
+    with simulated_gpu(T4, H100):
+        cli(*toy.train("probe.replicas=1", "probe.blocks=1"), "--device", "cuda:1")
+    assert capsys.readouterr().err.startswith(f"Training on cuda:1 ({H100.name}) in bf16.")
+    assert all(step["gradient_norm"] > 0 for step in log_of(toy, "steps"))
 
 
 @pytest.mark.parametrize(

@@ -279,3 +279,37 @@ def test_threads_see_the_card_and_have_their_own_current_stream(h100):
 
     with torch.cuda.stream(torch.cuda.Stream()), ThreadPoolExecutor(1) as thread:
         assert thread.submit(work).result() == (torch.cuda.default_stream(), [2, 4, 6])
+
+
+def test_each_thread_has_its_own_current_card():
+    def current():
+        return torch.cuda.get_device_name(), on_gpu().device, torch.cuda.current_stream().device
+
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    with simulated_gpu(H100, T4), ThreadPoolExecutor(1) as thread:
+        torch.cuda.set_device(1)
+        assert current() == (T4.name, second, second)
+        assert thread.submit(current).result() == (H100.name, first, first)
+        for switch in (torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream(first))):
+            with switch:
+                assert current() == (H100.name, first, first)
+            assert torch.cuda.current_device() == 1
+
+
+def test_cards_do_not_mix():
+    with simulated_gpu(H100, T4):
+        with pytest.raises(RuntimeError, match="same device"):
+            on_gpu() + torch.ones(3, device="cuda:1")
+        with pytest.raises(RuntimeError, match="invalid device ordinal"):
+            torch.ones(3, device="cuda:2")
+
+
+def test_waiting_for_the_current_card_does_not_wait_for_another():
+    with simulated_gpu(H100, T4):
+        host = torch.tensor(VALUES, device="cuda:1").to("cpu", non_blocking=True)
+        torch.cuda.current_stream().record_event().synchronize()
+        torch.cuda.synchronize()
+        with pytest.raises(RaceError, match="not waited for"):
+            host.sum()
+        torch.cuda.synchronize("cuda:1")
+        assert host.tolist() == VALUES
