@@ -5,9 +5,10 @@ block the host. A machine may have several cards; as in CUDA, each thread has it
 which starts as the first.
 
 It is stricter than a card in these ways: `set_sync_debug_mode` also objects to events and to copies
-from unpinned memory, a card without bf16 refuses bf16 products rather than emulating them, and
-nothing is copied from card to card. It has no real kernels, compiler, NCCL, timing events,
-`torch.Generator("cuda")` or limit on memory, and child processes do not see it.
+from unpinned memory, a card without bf16 refuses bf16 products rather than emulating them, int8
+products take only the layout that every card accepts, and nothing is copied from card to card.
+It has no real kernels, compiler, NCCL, timing events, `torch.Generator("cuda")` or limit on memory,
+and child processes do not see it.
 """
 
 import importlib

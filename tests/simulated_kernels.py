@@ -184,6 +184,8 @@ class Kernels:
         multiplies = op.overloadpacket in PRODUCTS or op.overloadpacket is ATTENTION
         if multiplies and args[0].dtype == torch.bfloat16 and not self.card.has_bf16:
             raise RuntimeError(f"The {self.card.name} does not multiply in bf16, as {op} asks.")
+        if op.overloadpacket is aten._int_mm:
+            _require_int8_product(*args, self.card)
 
     def _move(self, source, to_gpu, options):
         non_blocking = options.get("non_blocking", False)
@@ -258,6 +260,27 @@ def _only_card(op, tensors, kwargs):
     if len(cards) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {cards}.")
     return cards.pop()
+
+
+def _require_int8_product(a, b, card):
+    """The checks of torch's `_int_mm_out_cuda`, and then those of cuBLASLt."""
+    if a.ndim != 2 or b.ndim != 2:
+        raise RuntimeError(f"Expected operands of dimension 2 but got {a.ndim} and {b.ndim}")
+    if len(a) <= 16:
+        raise RuntimeError(f"self.size(0) needs to be greater than 16, but got {len(a)}")
+    for name, size in (("self", a.shape[1]), ("mat2", b.shape[1])):
+        if size == 0 or size % 8:
+            raise RuntimeError(
+                f"{name}.size(1) needs to be greater than 0 and a multiple of 8, but got {size}"
+            )
+    if {a.dtype, b.dtype} != {torch.int8}:
+        raise RuntimeError(f"expected scalar type Char but found {a.dtype} and {b.dtype}")
+    # Other layouts work for some shapes, cards and releases of CUDA. Only this one works on all.
+    is_contiguous_along_k = a.stride(1) == b.stride(0) == 1
+    steps = (a.stride(0), b.stride(1), a.storage_offset(), b.storage_offset())
+    is_aligned = all(step % 4 == 0 for step in steps)
+    if not (is_contiguous_along_k and is_aligned and card.capability >= (7, 0)):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling cublasLtMatmul")
 
 
 def _leaves_inference(base):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.gpus import never_waiting
-from tests.simulated_gpu import H100, T4, simulated_gpu
+from tests.simulated_gpu import H100, T4, Card, simulated_gpu
 from tests.simulated_streams import RaceError
 
 VALUES = [1.0, 2.0, 3.0]
@@ -237,6 +237,46 @@ def test_the_older_card_overflows_in_fp16_and_has_no_bf16():
             assert (x @ x.T).isinf().item()
         with torch.autocast("cuda", torch.bfloat16), pytest.raises(RuntimeError, match="bf16"):
             x @ x.T
+
+
+def int8(*shape):
+    return torch.ones(shape, dtype=torch.int8, device="cuda")
+
+
+def test_int8_products_are_exact_in_int32_and_do_not_block(gpu):
+    torch.manual_seed(0)
+    x, weight = (torch.randint(-128, 128, (rows, 2048), dtype=torch.int8) for rows in (17, 8))
+    x[0] = weight[0] = 127
+    x_on_gpu, weight_on_gpu = x.cuda(), weight.cuda()
+    with never_waiting():
+        product = torch._int_mm(x_on_gpu, weight_on_gpu.T)
+    assert (product.dtype, product.device) == (torch.int32, gpu.device)
+    assert product.tolist() == (x.long() @ weight.long().T).tolist()
+
+
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [
+        (lambda: (int8(16, 16), int8(8, 16).T), "greater than 16"),
+        (lambda: (int8(17, 12), int8(8, 12).T), "multiple of 8, but got 12"),
+        (lambda: (int8(17, 16), int8(4, 16).T), "multiple of 8, but got 4"),
+        (lambda: (int8(2, 17, 16), int8(8, 16).T), "dimension 2"),
+        (lambda: (int8(17, 16).byte(), int8(8, 16).T), "Char"),
+        (lambda: (int8(17, 16), int8(16, 8)), "NOT_SUPPORTED"),
+        (lambda: (int8(16, 17).T, int8(8, 16).T), "NOT_SUPPORTED"),
+        (lambda: (int8(17, 18)[:, :16], int8(8, 16).T), "NOT_SUPPORTED"),
+        (lambda: (int8(17, 20)[:, 1:17], int8(8, 16).T), "NOT_SUPPORTED"),
+    ],
+)
+def test_int8_products_keep_to_cudas_shapes_and_layouts(h100, operands, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch._int_mm(*operands())
+
+
+def test_a_card_before_sm_70_has_no_int8_products():
+    p100 = Card("Tesla P100", (6, 0), 1 << 34)
+    with simulated_gpu(p100), pytest.raises(RuntimeError, match="NOT_SUPPORTED"):
+        torch._int_mm(int8(17, 16), int8(8, 16).T)
 
 
 def test_dropout_draws_from_the_cards_own_generator(h100):
