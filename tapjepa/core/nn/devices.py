@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.nn.compilation import Compiled
-from tapjepa.core.nn.wheels import require_kernels, require_no_unusable_gpu
+from tapjepa.core.nn.unusable_gpus import require_kernels, require_no_unusable_gpu
+from tapjepa.core.system.console import say
 from tapjepa.core.system.processes import Rank, cores
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -22,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """The device of this name, ready for use. `auto` is this process's GPU if there are any.
 
-    `auto` is the CPU only where there is no GPU: one that torch cannot use is refused.
+    Where torch sees no GPU, `auto` is the CPU. But an NVIDIA GPU that torch cannot use is refused.
     """
     _limit_threads()
     name = str(name)
@@ -60,7 +61,8 @@ def describe_device(device: torch.device) -> str:
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bf16. Emulation is slower than fp32."""
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        # `torch.cuda.is_bf16_supported` answers for the thread's current card, not for this one.
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
@@ -82,6 +84,8 @@ def require_precision(precision: str, device: torch.device, setting: str) -> Non
 @contextmanager
 def fastest_attention(with_cudnn: bool = True) -> Iterator[None]:
     """Prefer cuDNN's kernel on a GPU. torch takes the next where one does not fit the shapes."""
+    # Asking for cuDNN's version would start CUDA in a process that keeps to the CPU.
+    with_cudnn = with_cudnn and torch.cuda.is_initialized() and _cudnn_version() > 0
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     order = [SDPBackend.CUDNN_ATTENTION, *others] if with_cudnn else others
     with sdpa_kernel(order, set_priority=True):
@@ -92,7 +96,21 @@ def cudnn_gradients_are_sound(device: torch.device, tokens: int) -> bool:
     """Before 9.26, cuDNN's attention is reported to give NaN gradients at some lengths."""
     if device.type != "cuda" or tokens % 128 != 64:
         return True
-    return (torch.backends.cudnn.version() or 0) >= 92600
+    return _cudnn_version() >= 92600
+
+
+@functools.cache
+def _cudnn_version() -> int:
+    """cuDNN's version, or 0 if there is none that torch accepts.
+
+    torch rejects a cuDNN that is older than its own, or too new for any visible card. It raises
+    only the first time that it is asked, so the answer is kept.
+    """
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError as error:
+        say(f"Going on without cuDNN's attention: {error}")
+        return 0
 
 
 def maybe_compile(function: Function, device: torch.device, wanted: bool | None) -> Function:
