@@ -19,7 +19,7 @@ ROOTS = $(call $(if $(shell test -d $(call quote,$(DATA)) && echo one),option,re
 COMMON = $(call option,--work,$(WORK)) $(call repeat,--set,$(SET)) $(FLAGS)
 INPUTS = $(ROOTS) $(call option,--annotations,$(ANNOTATIONS)) $(call option,--recipe,$(RECIPE))
 
-.PHONY: setup demo check extract train-probes submission report test test-slow lint bench
+.PHONY: setup demo check extract train-probes submission report test test-slow test-oldest lint bench
 
 setup: $(READY)
 
@@ -51,6 +51,23 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
+
+# A few tests, with each library at the lowest version that pyproject.toml allows. Those libraries
+# shadow the environment's own, whose pytest plugins would then not load. A build of torch is
+# gigabytes, so the environment's torch is borrowed, and its lowest version is not tried.
+OLDEST = $(VENV)/oldest
+OLDEST_PINS = import tomllib; \
+    needs = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
+    print(*(n.replace(">=", "==", 1) for n in needs if not n.startswith("torch>")), sep="\n")
+OLDEST_TESTS = $(patsubst %,tests/test_%.py,downloads frames prediction recipe structure submission tutorials) \
+    tests/test_report.py::test_the_report_needs_no_video
+
+test-oldest: $(READY)
+	rm -rf $(OLDEST)
+	mkdir $(OLDEST)
+	$(BIN)/python -c '$(OLDEST_PINS)' > $(OLDEST)/pins.txt
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(OLDEST) -r $(OLDEST)/pins.txt
+	PYTHONPATH=$(call quote,$(abspath $(OLDEST)):$(CURDIR)) $(BIN)/python -m pytest --disable-plugin-autoload $(OLDEST_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff format --check .
