@@ -12,7 +12,7 @@ from tapjepa.core.system.files import write_bytes
 from tapjepa.core.system.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
-LONG = ["projection", "extraction", "commands", "scaling", "live"]
+LONG = ["fast", "int8", "rerun", "projection", "extraction", "commands", "scaling", "live"]
 LONG += ["history", "fusion", "salads", "study", "probes"]
 
 
@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--video", type=Path, help="a few seconds of 1080p footage to decode")
     parser.add_argument("--jigsaws", type=Path, help="JIGSAWS's Suturing folder")
     parser.add_argument("--gtea", type=Path, help="a folder with GTEA's videos and label files")
+    parser.add_argument("--checkout", type=Path, help="another commit's files, for `rerun`")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*SPEED, *LONG}:
         parser.error(f"no benchmark {unknown.pop()}")
@@ -34,7 +35,12 @@ def main() -> None:
     # As the command line does. Peers and baselines that run in this process gain from it too.
     reuse_freed_memory()
     setup = Setup(
-        arguments.device, arguments.scratch, arguments.video, arguments.jigsaws, arguments.gtea
+        arguments.device,
+        arguments.scratch,
+        arguments.video,
+        arguments.jigsaws,
+        arguments.gtea,
+        arguments.checkout,
     )
     results = {"hardware": setup.hardware()}
     print(results["hardware"])

@@ -45,6 +45,11 @@ class Shape(NamedTuple):
         width = ARCHITECTURES[self.model].encoder.width
         return Layout(self.frames, self.resolution // 16, width, 8, 0, "space")
 
+    @property
+    def flops(self) -> float:
+        architecture = ARCHITECTURES[self.model]
+        return clip_flops(architecture, self.layout, architecture.encoder.depth)
+
     def __str__(self) -> str:
         return f"{self.model}, {self.frames} frames, {self.resolution} px"
 
@@ -155,15 +160,14 @@ def measure(setup: Setup) -> list[Row]:
                 timers["ours"]
             )
         rates = in_turn(timers)
-        flops = clip_flops(ARCHITECTURES[shape.model], shape.frames, shape.resolution)
         row = {
             "shape": f"{shape}, {precision_of(setup)}",
             "ours, clips/s": median(rates["ours"]),
             "peer, clips/s": median(rates["peer"]),
             "ours / peer": ratio_range(rates["ours"], rates["peer"]),
-            "our TFLOP": flops / 1e12,
+            "our TFLOP": shape.flops / 1e12,
             "peer's TFLOP": peer_flops(setup, shape) / 1e12,
-            "fraction of the matrix rate": f"{median(rates['ours']) * flops / limit:.0%}",
+            "fraction of the matrix rate": f"{median(rates['ours']) * shape.flops / limit:.0%}",
             "matrix TFLOP/s": limit / 1e12,
         }
         if has_own_kernel:

@@ -28,6 +28,7 @@ class Setup:
     video: Path | None = None
     jigsaws: Path | None = None
     gtea: Path | None = None
+    checkout: Path | None = None
 
     @property
     def device(self) -> torch.device:

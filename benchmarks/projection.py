@@ -1,13 +1,12 @@
 """The whole job at ViT-G/384: counted FLOPs and bytes, and on a GPU the PROJECTED hours."""
 
-from benchmarks.backbone import ARCHITECTURES, PAPER, our_rate, peer_rate
+from benchmarks.backbone import PAPER, our_rate, peer_rate
 from benchmarks.harness import Row, Setup
 from benchmarks.training import WIDTH, our_seconds, plain_flops, plain_seconds
 from tapjepa.commands.job_cost import JobCost
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.request import Request
-from tapjepa.extract.backbone.cost import clip_flops
 from tapjepa.extract.plan import Plan
 
 REPLICAS = 8
@@ -17,12 +16,12 @@ def measure(setup: Setup) -> list[Row]:
     annotations = read_annotations(setup.shared("data/annotations"))
     plans = {
         name: Plan.of(setup.scratch / "nowhere", Request(load_recipe(name), annotations), WIDTH)
-        for name in ("full", "compact", "light")
+        for name in ("full", "compact", "light", "fast")
     }
     costs = {name: JobCost.of(plan) for name, plan in plans.items()}
     # Meta's loop is charged for its training clips alone, and for none of its scoring.
     trained = costs["full"].trained_clips
-    backbone = trained * clip_flops(ARCHITECTURES["ViT-G"], PAPER.frames, PAPER.resolution)
+    backbone = trained * PAPER.flops
     probes = trained * REPLICAS * plain_flops(setup, "full", checkpoints=True)
     rows = [
         {"job": "Meta's loop", "backbone, EFLOP": backbone / 1e18, "probes, EFLOP": probes / 1e18}
@@ -45,8 +44,9 @@ def measure(setup: Setup) -> list[Row]:
         if setup.on_gpu:
             training, scoring = our_seconds(setup, name)
             seconds = REPLICAS * (cost.trained_clips * training + cost.scored_clips * scoring)
+            clips_like_the_papers = cost.extraction_flops / PAPER.flops
             row["projected hours"] = (
-                seconds + len(plans[name].pending) / our_rate(setup, PAPER)
+                seconds + clips_like_the_papers / our_rate(setup, PAPER)
             ) / 3600
         rows.append(row)
     return rows

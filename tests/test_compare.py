@@ -174,12 +174,12 @@ def test_check_plans_time_and_space_with_no_gpu_weights_or_torch(shared):
     assert numbers("Needed: #TB.*free: #TB") == pytest.approx([5.4, 1], rel=0.01)
     flops = numbers("extraction # EFLOP, training # EFLOP")
     assert flops == pytest.approx([21.3, 152], rel=0.03)
-    assert numbers("extraction # hours, training # hours") == pytest.approx(
+    assert numbers(r"(?s)the backbone # hours.*the probes # hours") == pytest.approx(
         [f * 1e18 / 200e12 / 3600 for f in flops], rel=0.01
     )
-    assert numbers("each run: #GB, of which #GB") == pytest.approx([53, 13], rel=0.03)
+    assert numbers("each run: #GB, and #GB more") == pytest.approx([40, 13], rel=0.03)
     assert "trained in 2 turn" in out
-    assert numbers(r"would fit: --set cache.bits=4 --set cache.draws=1 \(#GB") < [1000]
+    assert numbers(r"would fit: --set cache.bits=1 \(#GB") < [1000]
 
 
 @pytest.mark.parametrize("videos", [2, 3, 5, 10])

@@ -40,12 +40,15 @@ def test_a_stored_clip_is_the_backbones_output_for_its_own_frames_alone(extracte
         assert (torch.from_numpy(stored) - exact[0]).norm() < 0.01 * exact.norm()
 
 
-def test_later_pixels_and_stop_times_change_no_token(fresh):
+@pytest.mark.parametrize(
+    "cheap", [[], ["backbone.depth=0.5", "backbone.products=int8", "cache.bits=1"]]
+)
+def test_later_pixels_and_stop_times_change_no_token(fresh, cheap):
     def clips_with(picture, work):
         videos.write_video(
             fresh.video("P01_103"), videos.steady(25, 4), params=LOSSLESS, picture=picture
         )
-        cli(*replace(fresh, work=work).extract())
+        cli(*replace(fresh, work=work).extract(*cheap))
         read = tapjepa.open_tokens(work, "validation").read
         return [read("P01_103_2"), read("P01_103_2", 0), read("P01_103_2", 1), read("P01_103_3")]
 

@@ -44,11 +44,17 @@ def test_matches_transformers_on_the_real_weights(footage):
     frames, encoder, predictor = footage
     pixels = (frames / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     peer = VJEPA2Model.from_pretrained(VIT_L).eval()
+    after_16 = []
+    peer.encoder.layer[16].register_forward_pre_hook(lambda _, inputs: after_16.append(inputs[0]))
     observed = peer.encoder(
         torch.from_numpy(pixels).float().permute(0, 1, 4, 2, 3)
     ).last_hidden_state
     masks = [torch.arange(1024)[None]], [torch.arange(8 * 256, 9 * 256)[None]]
     assert distance(encoder, observed) < 1e-4
+    inner, _ = tapjepa.load_backbone(VIT_L, precision="fp32", depth=0.67, predictor=False)(
+        frames, [1]
+    )
+    assert distance(inner, peer.encoder.layernorm(after_16[0])) < 1e-4
     assert distance(predictor, peer.predictor(observed, *masks).last_hidden_state) < 1e-4
 
 
@@ -59,11 +65,29 @@ def test_8_bit_tokens_are_within_one_percent(footage):
     assert distance(stored[:, 1024:], tokens[:, 1024:]) < 0.01
 
 
-def test_the_three_make_targets_on_real_footage(shared, tmp_path):
+def test_int8_tokens_point_the_way_that_float_ones_do(footage):
+    exact, ours = (
+        tapjepa.load_backbone(
+            VIT_L, precision="fp32", device="cpu", depth=0.67, predictor=False, products=products
+        )(footage[0], [1])[0]
+        for products in ("float", "int8")
+    )
+    # Half a grey level of noise on the pixels moves the last block's tokens by 30%.
+    assert 0.01 < distance(ours, exact) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("demo", "cache.draws=2 train.epochs=3"),
+        ("fast", f"backbone.checkpoint={VIT_L} clip.frames=4 clip.resolution=96 train.epochs=3"),
+    ],
+)
+def test_the_three_make_targets_on_real_footage(shared, tmp_path, recipe, settings):
     mini, work = shared / "data/mini", tmp_path / "my work's folder"
-    inputs = [f"DATA={mini}", f"ANNOTATIONS={mini}/annotations", "RECIPE=demo"]
+    inputs = [f"DATA={mini}", f"ANNOTATIONS={mini}/annotations", f"RECIPE={recipe}"]
     for target in (
-        ["extract", *inputs, "SET=cache.draws=2 train.epochs=3"],
+        ["extract", *inputs, f"SET={settings}"],
         ["train-probes", "GPUS=2"],
         ["submission"],
     ):
@@ -72,12 +96,19 @@ def test_the_three_make_targets_on_real_footage(shared, tmp_path):
 
 
 @pytest.mark.parametrize(("card", "precision"), [("H100", "bf16"), ("T4", "fp16")])
-def test_the_three_make_targets_through_the_cuda_branch(shared, tmp_path, card, precision):
+@pytest.mark.parametrize(
+    ("recipe", "products"), [("full", "float"), ("fast", "auto"), ("fast", "int8")]
+)
+def test_the_three_make_targets_through_the_cuda_branch(
+    shared, tmp_path, card, precision, recipe, products
+):
     """A small V-JEPA 2.1 model, since a CPU is slow in 16 bits."""
     mini, tiny = shared / "data/mini", shared / "reference/backbone/tiny_vjepa2_1.pt"
     settings = f"backbone.checkpoint={tiny} backbone.heads=2 backbone.predictor_heads=2"
     settings += " clip.resolution=64 probe.heads=2 probe.replicas=2 train.epochs=2"
+    settings += f" backbone.products={products}"
     common = [
+        f"RECIPE={recipe}",
         f"TAPJEPA={sys.executable} -m tests.on_simulated_gpu {card}",
         "GPUS=1",
         f"WORK={tmp_path}",
@@ -92,7 +123,8 @@ def test_the_three_make_targets_through_the_cuda_branch(shared, tmp_path, card, 
             ["submission"],
         )
     ]
-    assert re.fullmatch(rf"Extracting on cuda:0 \(.*{card}.*\) in fp16\.", first_lines[0])
+    int8 = " with int8 products" * (products == "int8")
+    assert re.fullmatch(rf"Extracting on cuda:0 \(.*{card}.*\) in fp16{int8}\.", first_lines[0])
     assert re.fullmatch(rf"Training on cuda:0 \(.*{card}.*\) in {precision}\.", first_lines[1])
     assert_valid(read_zip(tmp_path / "runs/default/submission.zip"), MINI_TEST_IDS)
 

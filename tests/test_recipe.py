@@ -49,7 +49,9 @@ def test_a_recipe_file_saved_by_windows_reads_the_same(tmp_path):
 
 def test_every_recipe_but_the_papers_has_the_plain_view():
     plain = {name: load_recipe(name).cache.plain for name in SHIPPED}
-    assert plain == dict.fromkeys(["compact", "demo", "fast", "full", "light"], True) | {"paper": False}
+    assert plain == dict.fromkeys(["compact", "demo", "fast", "full", "light"], True) | {
+        "paper": False
+    }
     assert load_recipe("full").cache.draws >= 2
     with pytest.raises(TapJepaError, match="training has no view"):
         load_recipe("paper").with_sets(["cache.draws=0"])

@@ -56,15 +56,15 @@ class CrossValidation:
         self.labels, self.sizes = np.stack(fields), [int(some.max()) + 1 for some in fields]
 
     def by_frequency(self) -> Outcomes:
-        """The outcomes of answering with the add-one frequencies of the other folds."""
-        hits, losses = np.zeros((2, *self.labels.shape))
-        for field, (labels, size) in enumerate(zip(self.labels, self.sizes, strict=True)):
-            for fold in range(self.fold_count):
-                inside = self.folds == fold
-                counts = np.bincount(labels[~inside], minlength=size) + 1
-                hits[field, inside] = labels[inside] == counts.argmax()
-                losses[field, inside] = -np.log(counts[labels[inside]] / counts.sum())
-        return Outcomes(hits.mean(0), losses.mean(0))
+        """The outcomes of answering with the whole sample's frequencies.
+
+        Those of the other folds would do worse than chance where classes are even.
+        """
+        counts = [np.bincount(labels) for labels in self.labels]
+        fields = list(zip(self.labels, counts, strict=True))
+        hits = [labels == own.argmax() for labels, own in fields]
+        losses = [-np.log(own[labels] / len(labels)) for labels, own in fields]
+        return Outcomes(np.mean(hits, axis=0), np.mean(losses, axis=0))
 
     def outcomes(self, tokens: Narrowed, rows: Ints) -> Outcomes:
         """Train and score on one arm. `rows` are the actions' places among its tokens."""
