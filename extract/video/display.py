@@ -5,18 +5,17 @@ from fractions import Fraction
 
 from av.sidedata.sidedata import Type
 from av.video.frame import VideoFrame
-from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
+from tapjepa.extract.video.hdr import HDR_CURVES, standard_range
 from tapjepa.extract.video.timeline import require_frame_size
-
-HDR_CURVES = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
 class Display:
     """Shows frames in standard-range RGB, with square pixels, mirrored and turned.
 
-    It keeps FFmpeg's conversion tables, which for HDR take seconds to make.
+    It keeps FFmpeg's conversion tables from one frame to the next.
     """
 
     def __init__(self) -> None:
@@ -26,15 +25,12 @@ class Display:
         """The image of a frame whose pixels are `pixel_shape` times as wide as they are high."""
         shown_width = round(frame.width * pixel_shape)
         require_frame_size(max(frame.width, shown_width), frame.height)
-        is_hdr = frame.color_trc in HDR_CURVES
-        rgb = self._converter.reformat(
-            frame,
-            format="rgb24",
-            dst_color_trc=ColorTrc.BT709 if is_hdr else None,
-            dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
-            threads=1,
-        )
-        image = Image.fromarray(rgb.to_ndarray())
+        if frame.color_trc in HDR_CURVES:
+            signal = self._converter.reformat(frame, format="gbrp16le", threads=1).to_ndarray()
+            image = Image.fromarray(standard_range(signal, frame.color_trc, frame.color_primaries))
+        else:
+            rgb = self._converter.reformat(frame, format="rgb24", threads=1)
+            image = Image.fromarray(rgb.to_ndarray())
         if shown_width != frame.width:
             image = image.resize((max(1, shown_width), frame.height), Image.Resampling.BICUBIC)
         if _is_mirrored(frame):
