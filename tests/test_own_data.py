@@ -43,7 +43,6 @@ AS_PEOPLE_SAVE_THEM = {
         "1300.125", "00:21:40.125"
     ),
     "exponents": lambda text: text.replace("12.5", "1.25E+01"),
-    "file names": lambda text: re.sub(r"cam\d", r"\g<0>.MP4", text),
     "stray spaces": lambda text: text.replace("open door", " open\u00a0 door "),
     "decomposed accents": lambda text: text.replace("é", "e\u0301"),
     "reversed rows": lambda text: "\n".join(text.splitlines()[:1] + text.splitlines()[:0:-1]),
@@ -55,6 +54,16 @@ def test_files_as_people_save_them_read_as_clean_ones(tmp_path, variant):
     texts = (CLEAN, AS_PEOPLE_SAVE_THEM[variant](CLEAN))
     clean, saved = (AnnotationsDocument(annotations=read(tmp_path, t)).to_bytes() for t in texts)
     assert saved == clean
+
+
+def test_an_ending_is_kept_apart_from_the_ids(tmp_path):
+    annotations = read(tmp_path, CLEAN.replace("cam1", "cam1.MP4"))
+    assert annotations.splits["train"].ids == ["cam1@12.5", "cam1@3", "cam2@1300.125"]
+    assert annotations.video_ids == {"cam1", "cam2"}
+    stored = tmp_path / "annotations.json"
+    AnnotationsDocument(annotations=annotations).write(stored)
+    assert AnnotationsDocument.read(stored).annotations.endings == {"cam1": [".MP4"]}
+    assert str(tmp_path) not in stored.read_text()
 
 
 @pytest.mark.parametrize(
@@ -183,7 +192,7 @@ def test_an_end_column_is_the_stop(tmp_path):
         ("train.csv", "video,start,label\na,1,x\na,2,#N/A\n", "a spreadsheet's error"),
         ("train.csv", "video,start,label,split\na,1,x,train\nb,2,y,Test\n", "several splits"),
         ("val.csv", CLEAN, "Name it validation.csv"),
-        ("test.csv", CLEAN, r"also in train\.csv, such as that at 3 s in cam1"),
+        ("test.csv", CLEAN, r"row 3: the action at 3 s in cam1 is also in train\.csv"),
     ],
 )
 def test_likely_slips_are_refused(tmp_path, name, text, message):

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from fractions import Fraction
 from pathlib import Path
 
-from tapjepa.commands.formats import csv_line
-from tapjepa.core.data.tables import Table, headerless_table, identifier, integer
+from tapjepa.commands.formats import FORMULA_STARTS, csv_line
+from tapjepa.core.data.names import identifier
+from tapjepa.core.data.tables import Table, headerless_table, integer
 from tapjepa.core.data.windows import SECOND_NS, format_seconds
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.files import write_bytes
@@ -45,9 +46,9 @@ def convert(folder: Path, out: Path, split: int) -> str:
 
 
 def _rows(table: Table, names: Names) -> list[tuple[str, ...]]:
-    videos = table.column("video", identifier)
+    videos = table.column("video", _name)
     columns = [
-        table.column("id", identifier),
+        table.column("id", _name),
         videos,
         [video.replace("_", "-").split("-")[0] for video in videos],
         table.column("start", _seconds),
@@ -57,6 +58,13 @@ def _rows(table: Table, names: Names) -> list[tuple[str, ...]]:
         numbers = table.column(field, integer)
         columns.append([names[field].get(number, f"{field} {number}") for number in numbers])
     return list(zip(*columns, strict=True))
+
+
+def _name(cell: str) -> str:
+    """`csv_line` would put an apostrophe before a formula, and so name another video."""
+    if cell.startswith(FORMULA_STARTS):
+        raise ValueError("begins like a formula, as none of RULSTM's names does")
+    return identifier(cell)
 
 
 def _seconds(frame: str) -> str:

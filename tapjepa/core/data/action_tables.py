@@ -5,12 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tapjepa.core.data.annotations import Actions, Split, VideoInfo
-from tapjepa.core.data.tables import Table, positive_decimal
-from tapjepa.core.data.windows import SECOND_NS
+from tapjepa.core.data.annotations import Actions, Split, SplitFile, VideoInfo
+from tapjepa.core.data.tables import MAX_SECONDS, Table, positive_decimal
+from tapjepa.core.data.time_units import (
+    LATE_START_SECONDS,
+    advice_on_huge_times,
+    advice_on_late_starts,
+    video_seconds,
+)
+from tapjepa.core.data.windows import SECOND_NS, format_seconds
 from tapjepa.core.errors import TapJepaError
-
-LATE_START_SECONDS = 1
 
 
 def find_file(folder: Path, name: str) -> Path | None:
@@ -40,16 +44,34 @@ def checked_and_sorted(
 ) -> Actions:
     """A split, from actions that are in the order of the table's rows."""
     for split, others in earlier.items():
-        if repeated := set(others.ids).intersection(actions.ids):
-            first = min(repeated)
-            raise table.fault(actions.ids.index(first), f"{first} is also in the {split} split")
-    ends = np.array([videos[v].seconds if v in videos else np.inf for v in actions.video_ids])
-    starts = actions.start_ns / SECOND_NS
-    if (late := starts - LATE_START_SECONDS > ends).any():
-        row = int(late.argmax())
-        raise table.fault(
-            row,
-            f"{actions.ids[row]} starts at {starts[row]} s, "
-            f"past the end of {actions.video_ids[row]} at {ends[row]} s",
+        if taken := set(others.ids).intersection(actions.ids):
+            rows = ((row, name) for row, name in enumerate(actions.ids) if name in taken)
+            table.refuse({row: f"{name} is also in the {split} split" for row, name in rows})
+    late = actions.start_ns / SECOND_NS - LATE_START_SECONDS > video_seconds(actions, videos)
+    if late.any():
+        table.refuse(
+            {row: late_start(actions, row, videos) for row in np.flatnonzero(late).tolist()},
+            advice_on_late_starts(actions, videos, late),
+        )
+    latest = np.maximum(actions.start_ns, actions.stop_ns)
+    if huge := np.flatnonzero(latest > MAX_SECONDS * SECOND_NS).tolist():
+        limit = f"is past the limit of {MAX_SECONDS:,} s"
+        table.refuse(
+            {row: f"{format_seconds(latest.item(row))} s {limit}" for row in huge},
+            advice_on_huge_times(actions),
         )
     return actions.take(np.argsort(actions.ids))
+
+
+def late_start(actions: Actions, row: int, videos: Mapping[str, VideoInfo]) -> str:
+    """What is wrong with an action that starts after its video has ended."""
+    video = actions.video_ids[row]
+    return (
+        f"{actions.ids[row]} starts at {format_seconds(actions.start_ns.item(row))} s, "
+        f"past the end of {video} at {videos[video].seconds:.2f} s"
+    )
+
+
+def split_file(table: Table, actions: Actions, has_clock_times: bool) -> SplitFile:
+    """Where actions were written that are in the order of the table's rows."""
+    return SplitFile(table.path, dict(zip(actions.ids, table.lines, strict=True)), has_clock_times)

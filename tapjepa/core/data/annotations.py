@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Self, get_args
 
 import numpy as np
@@ -69,10 +70,21 @@ class Actions:
 
 @dataclass(frozen=True)
 class VideoInfo:
-    """A video's listed length and frame rate."""
+    """A video's length and frame rate, as listed or as measured."""
 
     seconds: float
     fps: float
+
+
+@dataclass(frozen=True)
+class SplitFile:
+    """The file that a split was read from."""
+
+    path: Path
+    lines: dict[str, int]
+    """The number of each action's row, as a spreadsheet shows it."""
+    has_clock_times: bool
+    """Whether a start is written as hours:minutes:seconds, which leaves no doubt of the unit."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,12 @@ class Annotations:
     unseen_participants: list[str] = field(default_factory=list)
     layout: Literal["epic", "plain"] = "epic"
     """Which kind of files it was read from."""
+    endings: dict[str, list[str]] = field(default_factory=dict)
+    """The file endings, such as `.mp4`, that the tables give a video. Its id has none."""
+    files: dict[Split, SplitFile] = field(
+        default_factory=dict, compare=False, repr=False, metadata={"exclude": True}
+    )
+    """For messages about rows. A work folder does not keep these."""
 
     def split(self, name: Split) -> Actions:
         """A split's actions; none, if the dataset lacks it."""

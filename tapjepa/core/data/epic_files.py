@@ -7,12 +7,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from tapjepa.core.data.action_tables import checked_and_sorted, find_file, video_info
-from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions, Annotations, Split, VideoInfo
+from tapjepa.core.data.action_tables import checked_and_sorted, find_file, split_file, video_info
+from tapjepa.core.data.annotations import (
+    UNKNOWN_STOP,
+    Actions,
+    Annotations,
+    Split,
+    SplitFile,
+    VideoInfo,
+)
 from tapjepa.core.data.labels import MAX_CLASSES, FieldName, LabelSpace
+from tapjepa.core.data.names import identifier, video_identifier
 from tapjepa.core.data.tables import (
     Table,
-    identifier,
     integer,
     number_or_nan,
     read_table,
@@ -50,8 +57,9 @@ def read_epic_files(folder: Path, splits: Sequence[Split]) -> Annotations:
     """The annotations of those of these splits that have a file."""
     space = LabelSpace({field: _class_names(folder, field) for field in OFFICIAL_CLASSES})
     listed = _table(folder, "video_info", ["video_id", "duration", "fps"])
-    videos = video_info(listed, "video_id", identifier)
+    videos = video_info(listed, "video_id", video_identifier)
     found: dict[Split, Actions] = {}
+    files: dict[Split, SplitFile] = {}
     for split in splits:
         labelled = {} if split == "test" else space.names
         columns = ["narration_id", "video_id", "start_timestamp"]
@@ -59,6 +67,7 @@ def read_epic_files(folder: Path, splits: Sequence[Split]) -> Annotations:
         if table and table.rows:
             actions = _actions(table, labelled)
             found[split] = checked_and_sorted(table, actions, videos, found)
+            files[split] = split_file(table, actions, has_clock_times=True)
             if "start_frame" in table.header:
                 _require_official_clock(table, actions, videos)
     tail_classes = {
@@ -66,7 +75,7 @@ def read_epic_files(folder: Path, splits: Sequence[Split]) -> Annotations:
         for field in OFFICIAL_CLASSES
     }
     unseen = _members(folder, "unseen_participant_ids_validation", "participant_id", identifier)
-    return Annotations(found, space, videos, tail_classes, unseen, layout="epic")
+    return Annotations(found, space, videos, tail_classes, unseen, layout="epic", files=files)
 
 
 def _table(folder: Path, name: str, required: Sequence[str]) -> Table | None:
@@ -99,7 +108,7 @@ def _class_names(folder: Path, field: FieldName) -> list[str]:
 
 def _actions(table: Table, class_names: dict[FieldName, list[str]]) -> Actions:
     ids = table.unique("narration_id", identifier)
-    video_ids = table.column("video_id", identifier)
+    video_ids = table.column("video_id", video_identifier)
     if "participant_id" in table.header:
         participants = table.column("participant_id", identifier)
     else:
@@ -134,14 +143,14 @@ def _require_official_clock(table: Table, actions: Actions, videos: dict[str, Vi
     native_30 = [video in videos and round(videos[video].fps) == 30 for video in actions.video_ids]
     at_30_fps = disagree & ~np.array(native_30) & (np.abs(frames - seconds * 30) < 2 + seconds / 25)
     if at_30_fps.mean() > 0.5:
-        raise table.fault(
-            int(at_30_fps.argmax()),
-            "start_frame counts frames at 30 fps, so this is another project's file. "
-            "Use the official annotations, whose frames are at 50 or 60 fps",
+        table.refuse(
+            dict.fromkeys(np.flatnonzero(at_30_fps).tolist(), "start_frame is at 30 fps"),
+            "These count frames at 30 fps, so this is another project's file. "
+            "Use the official annotations, whose frames are at 50 or 60 fps.",
         )
     if not (actions.start_ns % SECOND_NS).any() and (disagree & (drift < rates)).mean() > 0.5:
-        raise table.fault(
-            int(disagree.argmax()),
-            "every start_timestamp is a whole second and disagrees with start_frame. "
-            "A spreadsheet has dropped the fractions: use the original file",
+        table.refuse(
+            dict.fromkeys(np.flatnonzero(disagree).tolist(), "start_frame disagrees with the time"),
+            "Every start_timestamp is a whole second. "
+            "A spreadsheet has dropped the fractions: use the original file.",
         )

@@ -3,22 +3,29 @@
 import math
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tapjepa.core.data.action_tables import checked_and_sorted, find_file, video_info
-from tapjepa.core.data.annotations import SPLITS, UNKNOWN_STOP, Actions, Annotations, Split
+from tapjepa.core.data.action_tables import checked_and_sorted, find_file, split_file, video_info
+from tapjepa.core.data.annotations import (
+    SPLITS,
+    UNKNOWN_STOP,
+    Actions,
+    Annotations,
+    Split,
+    SplitFile,
+)
 from tapjepa.core.data.labels import MAX_CLASSES, FieldName, LabelSpace
-from tapjepa.core.data.tables import MAX_ID_BYTES, Table, identifier, read_table, time_ns
+from tapjepa.core.data.names import FILE_ENDING, identifier, plain_video_id
+from tapjepa.core.data.tables import Table, name_rows, read_table, time_ns
 from tapjepa.core.data.windows import SECOND_NS, format_seconds
 from tapjepa.core.errors import TapJepaError
 
 ADVICE = "The columns are video, start, and either label or verb and noun."
 MAX_NAME_CHARACTERS = 200
-FILE_ENDING = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|m2?ts|ts|3gp|tar)$", re.I)
 OTHER_VALIDATION_NAMES = ("val.csv", "valid.csv", "dev.csv")
 SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
 WHOLE_NUMBER = re.compile(r"^0*(\d+)(?:\.0+)?$")
@@ -40,20 +47,25 @@ def read_plain_files(folder: Path) -> Annotations:
     columns = _label_columns(next(iter(tables.values())))
     labelled = [t for split, t in tables.items() if split != "test" or _has_labels(t, columns)]
     space = LabelSpace({field: _class_names(labelled, name) for field, name in columns.items()})
-    _require_one_spelling(list(tables.values()), "video", _video_id)
+    _require_one_spelling(list(tables.values()), "video", plain_video_id)
 
-    videos = {}
+    videos, endings = {}, _endings(tables.values())
     if path := find_file(folder, "videos.csv"):
         listed = read_table(path, ["video", "duration", "fps"], "It lists the videos' lengths.")
-        videos = video_info(listed, "video", _video_id)
+        videos = video_info(listed, "video", plain_video_id)
+        endings = _endings([listed]) | endings
     found: dict[Split, Actions] = {}
+    files: dict[Split, SplitFile] = {}
     taken: Counter[str] = Counter()
     for split, table in tables.items():
         labels = _labels(table, columns, space) if table in labelled else {}
-        found[split] = checked_and_sorted(table, _actions(table, labels, taken), videos, found)
+        actions = _actions(table, labels, taken)
+        found[split] = checked_and_sorted(table, actions, videos, found)
+        has_clock_times = any(":" in cell for cell in table.column("start", str))
+        files[split] = split_file(table, actions, has_clock_times)
     if "test" in found and found["test"].annotated and "train" in found:
-        _require_unseen(tables["test"].path, found["test"], found["train"])
-    return Annotations(found, space, videos, layout="plain")
+        _require_unseen(files["test"], found["test"], found["train"])
+    return Annotations(found, space, videos, layout="plain", endings=endings, files=files)
 
 
 def _require_one_split(table: Table) -> None:
@@ -66,14 +78,15 @@ def _require_one_split(table: Table) -> None:
             )
 
 
-def _require_unseen(path: Path, test: Actions, train: Actions) -> None:
+def _require_unseen(file: SplitFile, test: Actions, train: Actions) -> None:
     trained = set(zip(train.video_ids, train.start_ns.tolist(), strict=True))
-    if both := trained.intersection(zip(test.video_ids, test.start_ns.tolist(), strict=True)):
-        video, start_ns = min(both)
-        raise TapJepaError(
-            f"{path} has actions that are also in train.csv, such as that at "
-            f"{format_seconds(start_ns)} s in {video}."
-        )
+    causes = {
+        file.lines[name]: f"the action at {format_seconds(ns)} s in {video} is also in train.csv"
+        for name, video, ns in zip(test.ids, test.video_ids, test.start_ns.tolist(), strict=True)
+        if (video, ns) in trained
+    }
+    if causes:
+        raise TapJepaError(name_rows(file.path, causes))
 
 
 def _label_columns(table: Table) -> dict[FieldName, str]:
@@ -126,15 +139,16 @@ def _require_one_spelling(
     """`Open` or `open.` beside `open` is far more often a slip than a second class."""
     spellings: dict[str, str] = {}
     for table in tables:
+        faults = {}
         for row, name in enumerate(table.column(column, parse)):
             letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
             letters = WHOLE_NUMBER.sub(r"\1", letters)
             if (first := spellings.setdefault(letters, name)) != name:
-                raise table.fault(
-                    row,
+                faults[row] = (
                     f"{column} {name!r} differs from {first!r} only by case, letter width, "
-                    "zeros or a closing mark. Use one spelling",
+                    "zeros or a closing mark"
                 )
+        table.refuse(faults, "Use one spelling.")
 
 
 def _labels(
@@ -147,27 +161,34 @@ def _labels(
     return labels
 
 
-def _video_id(cell: str) -> str:
-    return identifier(FILE_ENDING.sub("", unicodedata.normalize("NFC", cell)))
+def _endings(tables: Iterable[Table]) -> dict[str, list[str]]:
+    endings = defaultdict(set)
+    for table in tables:
+        for cell in set(table.column("video", str)):
+            if ending := FILE_ENDING.search(cell):
+                endings[plain_video_id(cell)].add(ending[0])
+    return {video: sorted(some) for video, some in sorted(endings.items())}
 
 
 def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[str]) -> Actions:
-    videos, starts = table.column("video", _video_id), _times(table, "start", time_ns)
+    videos, starts = table.column("video", plain_video_id), _times(table, "start", time_ns)
     stops = [UNKNOWN_STOP] * len(videos)
     if column := next((name for name in ("stop", "end") if name in table.header), None):
         stops = _times(table, column, lambda cell: time_ns(cell) if cell else UNKNOWN_STOP)
-    for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-        if 0 <= stop < start:
-            raise table.fault(row, f"it stops at {stop / SECOND_NS} s, before it starts")
+    table.refuse(
+        {
+            row: f"it stops at {stop / SECOND_NS} s, before it starts"
+            for row, (start, stop) in enumerate(zip(starts, stops, strict=True))
+            if 0 <= stop < start
+        }
+    )
     participants = videos
     if "participant" in table.header:
         participants = table.column("participant", _class_name)
     if "id" in table.header:
         ids = table.unique("id", identifier)
     else:
-        ids = _made_up_ids(
-            table, list(zip(videos, starts, *labels.values(), stops, strict=True)), taken
-        )
+        ids = _made_up_ids(list(zip(videos, starts, *labels.values(), stops, strict=True)), taken)
     annotated = {field: np.array(numbers) for field, numbers in labels.items()}
     return Actions(ids, videos, participants, np.array(starts), np.array(stops), annotated)
 
@@ -179,19 +200,18 @@ def _times(table: Table, column: str, parse: Callable[[str], int]) -> list[int]:
     decimal_marks = {mark for mark in ".," if any(mark in cell for cell in clear)}
     if not decimal_marks and table.separator != ";":
         decimal_marks = {"."}
-    for row, cell in enumerate(cells):
-        if (match := GROUPED_DIGITS.fullmatch(cell)) and clear and match[1] not in decimal_marks:
-            raise table.fault(
-                row,
-                f"{column} {cell!r} may have a thousands separator. Save times without one, or "
-                "with the same decimal mark throughout",
-            )
+    table.refuse(
+        {
+            row: f"{column} {cell!r} may have a thousands separator"
+            for row, cell in enumerate(cells)
+            if (match := GROUPED_DIGITS.fullmatch(cell)) and clear and match[1] not in decimal_marks
+        },
+        "Save times without one, or with the same decimal mark throughout.",
+    )
     return table.column(column, parse)
 
 
-def _made_up_ids(
-    table: Table, rows: list[tuple[str, int, *tuple[int, ...]]], taken: Counter[str]
-) -> list[str]:
+def _made_up_ids(rows: list[tuple[str, int, *tuple[int, ...]]], taken: Counter[str]) -> list[str]:
     """The video and the start, and a count where those repeat. No id depends on the row order."""
     ids = [""] * len(rows)
     for row in sorted(range(len(rows)), key=rows.__getitem__):
@@ -199,6 +219,4 @@ def _made_up_ids(
         name = f"{video}@{format_seconds(start_ns)}"
         taken[name] += 1
         ids[row] = name if taken[name] == 1 else f"{name}({taken[name]})"
-        if len(ids[row].encode()) > MAX_ID_BYTES:
-            raise table.fault(row, "the video's name is too long to make an id. Add an id column")
     return ids

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
@@ -14,14 +14,12 @@ from typing import TypeVar
 from tapjepa.core.errors import TapJepaError, first_few
 
 MAX_TABLE_BYTES = 200_000_000
-MAX_ID_BYTES = 128
 MAX_SECONDS = 360_000
 HEADER_WITHIN_ROWS = 20
+ROWS_NAMED = 3
 
 _TIMESTAMP = re.compile(r"(\d{1,2}):([0-5]?\d):([0-5]?\d)(?:[.,](\d+))?", re.ASCII)
 _NUMBER = re.compile(r"(0*\d{1,9}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?", re.ASCII)
-_IDENTIFIER = re.compile(r"\w[\w .+@()-]*")
-_OFFICIAL_ID = re.compile(r"p\d\d(_\d+)*")
 
 T = TypeVar("T")
 
@@ -39,29 +37,41 @@ class Table:
     def column(self, name: str, parse: Callable[[str], T]) -> list[T]:
         """Every cell of a column, or an error that names the rows that `parse` refuses."""
         index = self.header.index(name)
-        values, faults = [], []
-        for line, row in zip(self.lines, self.rows, strict=True):
-            cell = row[index].strip() if index < len(row) else ""
+        values, faults = [], {}
+        for row, cells in enumerate(self.rows):
+            cell = cells[index].strip() if index < len(cells) else ""
             try:
                 values.append(parse(cell))
             except ValueError as error:
-                faults.append(f"row {line}: {name} {cell[:40]!r} {error}")
-        if faults:
-            raise TapJepaError(f"{self.path}, " + first_few(faults, "; ", most=3) + ".")
+                faults[row] = f"{name} {cell[:40]!r} {error}"
+        self.refuse(faults)
         return values
 
     def unique(self, name: str, parse: Callable[[str], T]) -> list[T]:
         """A column in which no value may repeat."""
         values = self.column(name, parse)
         first: dict[T, int] = {}
-        for row, value in enumerate(values):
-            if first.setdefault(value, row) != row:
-                raise self.fault(row, f"{name} {value} repeats row {self.lines[first[value]]}")
+        self.refuse(
+            {
+                row: f"{name} {value} repeats row {self.lines[first[value]]}"
+                for row, value in enumerate(values)
+                if first.setdefault(value, row) != row
+            }
+        )
         return values
 
-    def fault(self, row: int, cause: str) -> TapJepaError:
-        """An error that names a row."""
-        return TapJepaError(f"{self.path}, row {self.lines[row]}: {cause}.")
+    def refuse(self, faults: Mapping[int, str], advice: str = "") -> None:
+        """Raise an error if there are faults, which are given by their places in `rows`."""
+        if faults:
+            causes = {self.lines[row]: cause for row, cause in faults.items()}
+            raise TapJepaError(f"{name_rows(self.path, causes)} {advice}".rstrip())
+
+
+def name_rows(path: Path, causes: Mapping[int, str]) -> str:
+    """A sentence with the first few of a file's faulty rows, by their numbers, and their count."""
+    rows = (f"row {line}: {cause}" for line, cause in sorted(causes.items()))
+    count = f" ({len(causes):,} rows in all)" if len(causes) > ROWS_NAMED else ""
+    return f"{path}, {first_few(rows, '; ', most=ROWS_NAMED)}{count}."
 
 
 def read_table(path: Path, required: Sequence[str], advice: str) -> Table:
@@ -88,7 +98,7 @@ def _text(path: Path) -> str:
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise TapJepaError(f"{path} is over the limit of {MAX_TABLE_BYTES:,} bytes for a table.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise TapJepaError(f"{path}, row {line}: not UTF-8. Save it as CSV UTF-8.") from None
@@ -96,7 +106,7 @@ def _text(path: Path) -> str:
 
 def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
-        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
     )
     line = 0
     try:
@@ -113,9 +123,13 @@ def _table(
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise TapJepaError(f"{path} has two columns named {repeated[0]}. Remove one.")
     table = Table(path, separator, header, [cells for _, cells in body], [line for line, _ in body])
-    for row, cells in enumerate(table.rows):
-        if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
-            raise table.fault(row, f"{len(cells)} cells under {len(header)} columns")
+    table.refuse(
+        {
+            row: f"{len(cells)} cells under {len(header)} columns"
+            for row, cells in enumerate(table.rows)
+            if len(cells) > len(header) and "".join(cells[len(header) :]).strip()
+        }
+    )
     return table
 
 
@@ -129,10 +143,13 @@ def timestamp_ns(cell: str) -> int:
 
 
 def time_ns(cell: str) -> int:
-    """The nanoseconds of seconds, or of hours:minutes:seconds."""
+    """The nanoseconds of seconds, or of hours:minutes:seconds.
+
+    Times past `MAX_SECONDS` pass here, so that the unit can be judged from the whole column.
+    """
     if _TIMESTAMP.fullmatch(cell):
         return timestamp_ns(cell)
-    if not number_or_nan(cell) <= MAX_SECONDS:
+    if not number_or_nan(cell) <= 1000 * MAX_SECONDS:
         raise ValueError(
             f"is neither seconds, from 0 to {MAX_SECONDS:,}, nor hours:minutes:seconds"
         )
@@ -156,10 +173,3 @@ def positive_decimal(cell: str) -> float:
     if not (value := number_or_nan(cell)) > 0:
         raise ValueError("is not a positive number")
     return value
-
-
-def identifier(cell: str) -> str:
-    """A name that is safe to compare with file names. EK-100's ids are put in upper case."""
-    if not _IDENTIFIER.fullmatch(cell) or len(cell.encode()) > MAX_ID_BYTES:
-        raise ValueError("is not an id: up to 128 bytes of letters, digits, spaces and _.+@()-")
-    return cell.upper() if _OFFICIAL_ID.fullmatch(cell) else cell
