@@ -24,6 +24,7 @@ class Choice(NamedTuple):
     source: Source
     content_id: str
     other_copies: list[str]
+    is_hdr: bool = False
 
 
 def choose_source(
@@ -57,6 +58,7 @@ def choose_source(
         elif not is_needed:
             candidates = new
     if candidates or is_needed:
-        (chosen,) = first_whole(candidates, beat)
+        (chosen,) = first_whole(candidates, beat, known.content_id if known else None)
         own = id_of(next(source for source in candidates if source.path == chosen.path))
-        yield Choice(chosen, own, sorted({found for _, found in ids_of(chosen.kind)} - {own}))
+        others = sorted({found for _, found in ids_of(chosen.kind)} - {own})
+        yield Choice(chosen, own, others, bool(chosen.measures and chosen.measures.is_hdr))

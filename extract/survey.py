@@ -1,16 +1,18 @@
 """Looking over the sources before any GPU work."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tapjepa.core.data.annotations import VideoInfo
+from tapjepa.core.data.names import flag_for, printable
 from tapjepa.core.errors import VideoError, first_few
 from tapjepa.core.store.header import Origin, VideoRecord
 from tapjepa.core.system.console import progress, say
 from tapjepa.extract.choice import Choice, Known, choose_source
 from tapjepa.extract.options import Options
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources import Source, first_whole
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 
@@ -25,19 +27,20 @@ class Survey(NamedTuple):
         """The sources, as a store records them."""
         return {
             video: Origin(content_id=own, kind=source.kind, other_copies=others)
-            for video, (source, own, others) in self.choices.items()
+            for video, (source, own, others, _) in self.choices.items()
         }
 
     def fail(self, failure: Failure) -> None:
         """Name a bad video at once, and remember it for the end."""
-        say(f"Bad video {failure}")
+        say(printable(f"Bad video {failure}"))
         self.failures.append(failure)
 
     def refuse(self, video_id: str) -> None:
         """Drop a source that is not the one that a video's stored clips came from."""
         cause = (
             f"{self.choices.pop(video_id).source.path} is not the file that its stored clips were "
-            f"cut from. Put that one back, or redo them from this one with `--redo {video_id}`"
+            "cut from. Put that one back, or redo them from this one with "
+            f"`{flag_for('--redo', video_id)}`"
         )
         self.fail(Failure(video_id, cause))
 
@@ -46,7 +49,8 @@ class Survey(NamedTuple):
         if videos := sorted({failure.video_id for failure in self.failures}):
             raise VideoError(
                 f"Bad videos ({len(videos)}): {first_few(videos, most=10)}. Mend what is said of "
-                f"each and run this again, or go on without it, as in `--skip-video {videos[0]}`."
+                "each and run this again, or go on without it, as in "
+                f"`{flag_for('--skip-video', videos[0])}`."
             )
 
 
@@ -74,7 +78,7 @@ def survey(
                 found.choices[source.video_id] = result
                 if source.passed_over:
                     doubts = "; ".join(source.passed_over)
-                    say(f"{source.video_id} is read from {source.path}: {doubts}.")
+                    say(printable(f"{source.video_id} is read from {source.path}: {doubts}."))
             bar.update()
         bar.update(len(tasks) - bar.n)
     kinds = Counter(choice.source.kind for choice in found.choices.values())
@@ -82,6 +86,22 @@ def survey(
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
         say(f"Mixed source kinds ({counts}): JPEG frames and video give different pixels.")
     return found
+
+
+def lengths_of(sources: Iterable[Source]) -> dict[str, VideoInfo]:
+    """When the picture of each chosen source ends, and its frame rate."""
+    return {
+        source.video_id: VideoInfo(source.measures.end_seconds, source.measures.fps)
+        for source in sources
+        if source.measures
+    }
+
+
+def measure(candidates: Mapping[str, Sequence[Source]], options: Options) -> dict[str, VideoInfo]:
+    """The lengths of videos that no clip is needed from, so that a bad one is no failure."""
+    tasks = [Task(video, partial(first_whole, some)) for video, some in candidates.items()]
+    results = run_tasks(tasks, options.worker_count, options.timeout_seconds)
+    return lengths_of(result for result in results if isinstance(result, Source))
 
 
 def _known(record: VideoRecord | None, redo: bool) -> Known | None:

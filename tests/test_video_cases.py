@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.extract.video.clips import Order, cut_clips
 from tapjepa.extract.video.sources import Source
 from tests.videos import idle
@@ -59,3 +60,13 @@ def test_a_mirrored_video_has_its_bright_corner_top_right(shared):
 @pytest.mark.parametrize("name", ["white_hlg.mov", "white_pq.mov"])
 def test_diffuse_white_in_hdr_is_white(shared, name):
     assert view(shared, name, 2.5).pixels.min() > 215
+
+
+def test_hlg_highlights_stay_apart(shared):
+    (image,) = Source("v", shared / "cases/hlg_steps.mp4", "video").open(idle).read([0])
+    by_ffmpegs_mobius_curve = [216, 226, 234, 241, 250]
+    assert np.array(image)[32, 56::16, 1] == pytest.approx(by_ffmpegs_mobius_curve, abs=3)
+
+
+def test_two_joined_recordings_are_whole(shared):
+    Source("v", shared / "cases/joined.ts", "video", VideoInfo(10.0, 10.0)).require_whole(idle)

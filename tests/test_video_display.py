@@ -1,15 +1,17 @@
 """Frames look as they do in a player."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 
+from tapjepa.extract.choice import choose_source
 from tapjepa.extract.video.display import Display
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.stream import stream_frames
-from tests.encodings import x264
+from tests.encodings import x264, x265
 from tests.videos import idle, numbered
 
 ONE, UNIT = 1 << 16, 1 << 30
@@ -88,6 +90,56 @@ def test_hdr_is_brought_into_the_standard_range():
     assert black < 20
     assert 100 < grey < 140
     assert white > 215
+
+
+def shown_in_hdr(signals, curve):
+    """Stripes of these RGB signals, coded in 10 bits with the matrix of ITU-R BT.2020."""
+    red, green, blue = np.repeat(signals, 16, axis=0).T
+    luma = 0.2627 * red + 0.678 * green + 0.0593 * blue
+    planes = 64 + 876 * luma, 512 + 896 * (blue - luma) / 1.8814, 512 + 896 * (red - luma) / 1.4746
+    frame = av.VideoFrame(len(luma), 16, "yuv444p10le")
+    for plane, row in zip(frame.planes, planes, strict=True):
+        np.frombuffer(plane, "<u2").reshape(16, -1)[:, : len(row)] = row.round()
+    frame.color_trc, frame.color_primaries, frame.colorspace, frame.color_range = curve, 9, 9, 1
+    return np.array(Display().show(frame, Fraction(1)), int)[8, 8::16]
+
+
+@pytest.mark.parametrize(
+    ("curve", "signals"),
+    # Diffuse white and above. Those of PQ are 203, 400, 1,000 and 4,000 cd/m2.
+    [(18, [0.75, 0.8, 0.85, 0.9, 1]), (16, [0.58, 0.653, 0.752, 0.903])],
+    ids=["hlg", "pq"],
+)
+def test_hdr_highlights_stay_apart(curve, signals):
+    greys = shown_in_hdr(np.transpose([signals] * 3), curve)[:, 1]
+    assert greys[0] > 210
+    assert np.diff(greys).min() >= 5
+
+
+def test_hdr_colours_keep_their_hues():
+    # BT.709's red, green and blue at 203 cd/m2, in the primaries of BT.2020 and then in PQ.
+    wide = np.array([[0.6274, 0.0691, 0.0164], [0.3293, 0.9195, 0.088], [0.0433, 0.0114, 0.8956]])
+    power = (wide * 203 / 10_000) ** 0.1593
+    pixels = shown_in_hdr(((0.8359 + 18.8516 * power) / (1 + 18.6875 * power)) ** 78.8438, 16)
+    assert np.diag(pixels).min() > 210
+    assert pixels[~np.eye(3, dtype=bool)].max() < 40
+
+
+@pytest.mark.parametrize(
+    ("encoding", "is_hdr"),
+    [
+        (x264(), False),
+        (x264(pixel_format="yuv420p10le", tags={"color_trc": 14, "color_primaries": 9}), False),
+        (x264(tags={"color_trc": 16}), True),
+        (x264(suffix="ts", tags={"color_trc": 18}), True),
+        (x265("atc-sei=18", tags={"color_trc": 14, "color_primaries": 9}), True),
+    ],
+    ids=["plain", "wide colours", "pq", "hlg", "hlg as it is broadcast"],
+)
+def test_the_choice_of_a_source_says_whether_it_is_hdr(tmp_path, encoding, is_hdr):
+    replace(encoding, slots=range(8)).write(path := tmp_path / f"v.{encoding.suffix}")
+    (choice,) = choose_source([Source("v", path, "video")], None, True, idle)
+    assert choice.is_hdr is is_hdr
 
 
 @pytest.mark.parametrize("curve", [16, 18], ids=["pq", "hlg"])

@@ -4,13 +4,13 @@ import os
 import shutil
 import tarfile
 from fractions import Fraction
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tapjepa.core.data.annotations import VideoInfo
+from tapjepa.core.data.annotations import Annotations, VideoInfo
+from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.augment import evaluation_pixels
 from tapjepa.extract.video.identity import content_id
@@ -21,7 +21,7 @@ from tests.videos import idle, number_in, numbered
 
 
 def chosen(root, video_id="cam", info=None, other_ids=()):
-    listed = SimpleNamespace(videos={video_id: info} if info else {})
+    listed = Annotations({}, LabelSpace({"action": ["any"]}), {video_id: info} if info else {})
     (source,) = first_whole(find_sources([root], [video_id, *other_ids], listed)[video_id], idle)
     return source
 
@@ -127,6 +127,23 @@ def test_a_truncated_mkv_is_bad_though_its_header_has_the_listed_length(tmp_path
     os.truncate(path, path.stat().st_size // 2)
     with pytest.raises(VideoError, match=r"not the 4\.00 s listed"):
         chosen(tmp_path, info=VideoInfo(4.0, 25.0))
+
+
+@pytest.mark.parametrize("suffix", ["ts", "mpg"])
+def test_joined_recordings_have_the_sum_of_their_lengths(tmp_path, suffix):
+    x264("bframes=0", suffix=suffix).write(path := tmp_path / f"cam.{suffix}")
+    path.write_bytes(3 * path.read_bytes())
+    assert number_at(chosen(tmp_path, info=VideoInfo(12.0, 25.0)), 9.02) == 25
+    with pytest.raises(VideoError, match=r"not the 4\.00 s listed"):
+        chosen(tmp_path, info=VideoInfo(4.0, 25.0))
+
+
+@pytest.mark.parametrize("suffix", ["ts", "mkv"])
+def test_slow_b_frames_are_no_second_recording(tmp_path, suffix):
+    x264("bframes=3:b-adapt=0", suffix=suffix, rate=1, slots=range(20)).write(
+        path := tmp_path / f"cam.{suffix}"
+    )
+    assert chosen(tmp_path, info=VideoInfo(20.0, 1.0)).path == path
 
 
 def test_holes_make_a_video_bad_but_black_uncompressed_frames_do_not(tmp_path):

@@ -1,41 +1,25 @@
-"""Finding each video's frames on disk, and telling whether they are whole."""
+"""The sources that a video may be read from, and the first of them that is whole."""
 
 import math
-import os
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal
 
 from tapjepa.core.data.annotations import Annotations, VideoInfo
 from tapjepa.core.data.epic_files import official_jpeg_rate
-from tapjepa.core.errors import TapJepaError, VideoError
+from tapjepa.core.errors import VideoError, first_few
 from tapjepa.extract.video.decord_reader import DecordReader, suits_decord
 from tapjepa.extract.video.identity import content_id
-from tapjepa.extract.video.image_reader import ImageReader, numbered_image
+from tapjepa.extract.video.image_reader import ImageReader
 from tapjepa.extract.video.packets import prove_seekable
 from tapjepa.extract.video.plain_reader import PlainReader
+from tapjepa.extract.video.search import EXACT, Fit, Kind, Search
 from tapjepa.extract.video.seeking_reader import SeekingReader
 from tapjepa.extract.video.timeline import FrameReader, Heartbeat
-from tapjepa.extract.video.wholeness import measure_whole
+from tapjepa.extract.video.wholeness import Measures, measure_whole
 
-Kind = Literal["video", "folder", "tar"]
-PREFERENCE: tuple[Kind, ...] = ("video", "folder", "tar")
-VIDEO_SUFFIXES = (
-    *(".mp4", ".mov", ".m4v", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".divx", ".wmv", ".asf"),
-    *(".ts", ".mts", ".m2ts", ".m2t", ".mpg", ".mpeg", ".vob", ".flv", ".f4v"),
-)
-UNREAD_SUFFIXES = (
-    *(".ogv", ".mxf", ".dv", ".rm", ".rmvb", ".nut", ".y4m", ".gif", ".ivf", ".wtv", ".mjpeg"),
-    *(".h264", ".264", ".h265", ".265", ".hevc", ".m2v", ".m3u", ".m3u8", ".mpd", ".ffconcat"),
-)
-"""Such files are found, so that they are refused for their true reason and not called missing."""
-FLOW_FOLDERS = ("flow", "flow_frames")
-SEARCH_DEPTH = 6
-IMAGES_THAT_END_A_LISTING = 200
 LENGTH_SLACK_SECONDS = 0.2
 """A copy that lacks more of its beginning could show a training clip its own action."""
 FEWER_IMAGES, MORE_IMAGES = 6, 16
@@ -54,6 +38,11 @@ class Source:
     """The rate of the images, stated outright. A video file has its own."""
     passed_over: tuple[str, ...] = ()
     """What the user should know of how `first_whole` chose this source."""
+    fit: Fit = EXACT
+    is_official: bool = False
+    """An id of EK-100 names one recording, so files of that name are copies at other sizes."""
+    measures: Measures | None = None
+    """Known once `first_whole` has chosen this source."""
 
     def open(
         self, beat: Heartbeat, use_decord: bool = True, until_ns: int | None = None
@@ -69,16 +58,18 @@ class Source:
         reader = SeekingReader(self.path, packets, beat)
         return DecordReader(reader) if use_decord and suits_decord(reader) else reader
 
-    def require_whole(self, beat: Heartbeat) -> None:
+    def require_whole(self, beat: Heartbeat) -> Measures:
         """Refuse a source that is truncated, has holes, or has not the listed length."""
         if self.kind != "video":
-            self._open_images(beat)
-            return
-        lengths = measure_whole(self.path, beat)
+            seconds = self._open_images(beat).timeline.end_seconds
+            return Measures(seconds, seconds, seconds, float(self._image_rate()))
+        found = measure_whole(self.path, beat)
+        lengths = found.picture_seconds, found.container_seconds
         if self.info and all(abs(s - self.info.seconds) > LENGTH_SLACK_SECONDS for s in lengths):
             raise VideoError(
-                f"lasts {lengths.stream:.2f} s, not the {self.info.seconds:.2f} s listed"
+                f"lasts {found.picture_seconds:.2f} s, not the {self.info.seconds:.2f} s listed"
             )
+        return found
 
     def _open_images(self, beat: Heartbeat) -> ImageReader:
         rate = self._image_rate()
@@ -115,93 +106,70 @@ class Source:
 def find_sources(
     roots: Sequence[Path], video_ids: Collection[str], annotations: Annotations
 ) -> dict[str, list[Source]]:
-    """The candidates for each video, best first.
-
-    Ids are only compared with the names that a walk of the roots finds. None becomes a path.
-    """
-    found: dict[str, list[tuple[Path, Kind]]] = defaultdict(list)
-    visited: set[Path] = set()
-    for root in roots:
-        if not root.is_dir():
-            raise TapJepaError(f"The data folder {root} does not exist.")
-        for path, kind in _walk(root, SEARCH_DEPTH, visited):
-            found[_name(path, kind).casefold()].append((path, kind))
-    known_ids = {*video_ids, *annotations.videos}
+    """The candidates for each video, best first."""
+    search = Search(roots, {*video_ids, *annotations.videos, *annotations.video_ids})
     candidates = {}
-    for video_id in sorted(video_ids):
-        sources = [
-            Source(video_id, path, kind, annotations.videos.get(video_id))
-            for path, kind in found[video_id.casefold()]
-            # Where two ids differ by letter case alone, neither takes the other's file.
-            if _name(path, kind) == video_id or _name(path, kind) not in known_ids
+    for video in sorted(video_ids):
+        info = annotations.videos.get(video)
+        is_official = annotations.layout == "epic" and official_jpeg_rate(video) is not None
+        candidates[video] = [
+            Source(video, path, kind, info, fit=fit, is_official=is_official)
+            for path, kind, fit in search.matches(video, annotations.endings.get(video, []))
         ]
-        candidates[video_id] = sorted(sources, key=_rank)
     return candidates
 
 
-def first_whole(candidates: Sequence[Source], beat: Heartbeat) -> Iterator[Source]:
-    """A decoding task that gives the best candidate that is whole, with its `passed_over`."""
+def first_whole(
+    candidates: Sequence[Source], beat: Heartbeat, replaced_id: str | None = None
+) -> Iterator[Source]:
+    """A decoding task that gives the best candidate that is whole, with its `passed_over`.
+
+    A name that fits two different videos is refused, unless one has the content `replaced_id`.
+    """
+    candidates = [source for source in candidates if not source.fit.is_outranked] or candidates
     faults = []
     for place, source in enumerate(candidates):
         try:
-            source.require_whole(beat)
+            measures = source.require_whole(beat)
         except (VideoError, OSError) as error:
             faults.append(f"{source.path} {error}")
         else:
-            doubts = _doubts(source, candidates[place + 1 :], beat)
-            yield replace(source, passed_over=(*faults, *doubts))
+            others = _other_contents(source, candidates[place + 1 :], beat)
+            _require_no_rival(source, others, replaced_id, beat)
+            doubts = [f"{other.path} has the same name and other content" for other in others]
+            notes = (*faults, *source.fit.doubts(source.path), *doubts)
+            yield replace(source, passed_over=notes, measures=measures)
             return
     raise VideoError("; ".join(faults) or "is missing: no video, frame folder or tar has its name")
 
 
-def _doubts(chosen: Source, rest: Sequence[Source], beat: Heartbeat) -> Iterator[str]:
-    if _name(chosen.path, chosen.kind) != chosen.video_id:
-        yield f"{chosen.path} has the name only in another letter case"
-    # A video and its frames, or a tar and its unpacked folder, are not rivals.
-    rivals = [source.path for source in rest if source.kind == chosen.kind]
-    own_id = content_id(chosen.path) if rivals else None
-    for rival in rivals:
+def _other_contents(chosen: Source, rest: Sequence[Source], beat: Heartbeat) -> dict[Source, str]:
+    # A video and its frames, or a tar and its unpacked folder, are not compared.
+    same_kind = [source for source in rest if source.kind == chosen.kind]
+    own_id, others = content_id(chosen.path) if same_kind else None, {}
+    for source in same_kind:
         beat()
         with suppress(OSError):
-            if content_id(rival) != own_id:
-                yield f"{rival} has the same name and other content"
+            if (found := content_id(source.path)) != own_id:
+                others[source] = found
+    return others
 
 
-def _name(path: Path, kind: Kind) -> str:
-    return path.absolute().name if kind == "folder" else path.stem
-
-
-def _rank(source: Source) -> tuple[bool, int, bool]:
-    is_unread = source.kind == "video" and source.path.suffix.lower() in UNREAD_SUFFIXES
-    has_other_case = _name(source.path, source.kind) != source.video_id
-    return is_unread, PREFERENCE.index(source.kind), has_other_case
-
-
-def _walk(folder: Path, depth: int, visited: set[Path]) -> Iterator[tuple[Path, Kind]]:
-    if folder.resolve() in visited or not os.access(folder, os.R_OK | os.X_OK):
+def _require_no_rival(
+    chosen: Source, others: Mapping[Source, str], replaced_id: str | None, beat: Heartbeat
+) -> None:
+    """A rival is whole, has other content, and has the name as exactly as the chosen source."""
+    if chosen.is_official or not others:
         return
-    visited.add(folder.resolve())
-    paths, images = [], 0
-    with os.scandir(folder) as listing:
-        for entry in listing:
-            if numbered_image(entry.name):
-                images += 1
-            elif entry.is_dir() or _kind_of(Path(entry.name)):
-                paths.append(Path(entry.path))
-            if images >= IMAGES_THAT_END_A_LISTING and not paths:
-                break
-    if images:
-        yield folder, "folder"
-    for path in sorted(paths):
-        if path.is_dir():
-            unwanted = path.name.lower() in FLOW_FOLDERS or path.name.endswith(".zarr")
-            if depth and not unwanted and not path.name.startswith("."):
-                yield from _walk(path, depth - 1, visited)
-        elif kind := _kind_of(path):
-            yield path, kind
-
-
-def _kind_of(file: Path) -> Kind | None:
-    if file.suffix.lower() in VIDEO_SUFFIXES + UNREAD_SUFFIXES:
-        return "video"
-    return "tar" if file.suffix.lower() == ".tar" else None
+    paths = {content_id(chosen.path): chosen.path}
+    for source, found in others.items():
+        if source.fit == chosen.fit:
+            with suppress(VideoError, OSError):
+                source.require_whole(beat)
+                paths.setdefault(found, source.path)
+    if len(paths.keys() - {replaced_id}) > 1:
+        raise VideoError(
+            f"fits {len(paths)} different videos: {first_few(paths.values())}. Move the wrong one "
+            "out of --data, or name the right one in the csv files by its path and ending, as in "
+            "take0/cam1.mp4 or ./cam1.mp4. Two videos' paths must differ in more than the ending"
+        )
