@@ -23,6 +23,7 @@ from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, encoder_width
+from tapjepa.extract.row_checks import check_rows
 from tapjepa.extract.shares import share, share_of_each_video
 from tapjepa.extract.survey import Survey, survey
 from tapjepa.extract.video.identity import is_hashed_whole
@@ -78,6 +79,9 @@ def _extract_share(
     needed = {clip.video_id for clip in set(plan.pending).intersection(mine)} | options.redo
     records = plan.store.header.videos if plan.store else {}
     found = survey({video: candidates[video] for video in sorted(videos)}, needed, records, options)
+    late = check_rows(request, candidates, found, records, options)
+    if late.message:
+        say(late.message)
     if needed & videos and not found.choices:
         found.require_no_failures()
 
@@ -88,9 +92,10 @@ def _extract_share(
     remove_abandoned(store.path)
     _settle_sources(store, found, mine, options)
     usable = [clip for clip in mine if clip.video_id in found.choices]
-    pending = set(store.pending(request))
+    pending = {clip for clip in store.pending(request) if late.spare(clip, request.recipe.window)}
     fill_store(store, backbone, [clip for clip in usable if clip in pending], found, options)
     clear_mended_faults(store)
+    late.require_none()
     found.require_no_failures()
     return store
 

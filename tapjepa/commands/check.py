@@ -10,6 +10,7 @@ from tapjepa.core.store.lineage import Standing
 from tapjepa.core.store.request import Request
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, Room, encoder_width
+from tapjepa.extract.row_checks import check_rows
 from tapjepa.extract.survey import Survey, survey
 from tapjepa.extract.video.sources import find_sources
 
@@ -33,6 +34,8 @@ def check(
     found = Survey({}, [])
     if data_roots:
         found = _survey(plan, data_roots, videos, options)
+    else:
+        check_rows(request, {}, found, plan.store.header.videos if plan.store else {}, options)
     if timed:
         for line in timed_lines(plan, cost, machine, found, options):
             print(line, flush=True)
@@ -61,4 +64,5 @@ def _survey(plan: Plan, data_roots: list[Path], videos: set[str], options: Optio
         f"; {len(videos - needed - at_hand):,} more are done" if videos - needed - at_hand else ""
     )
     print(f"Videos: {len(found.choices):,} of {len(needed | at_hand):,} are whole{done}")
+    check_rows(plan.request, candidates, found, records, options).require_none()
     return found

@@ -1,0 +1,184 @@
+"""Checking the annotated rows against the videos, before any clip is made."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from tapjepa.core.arrays import Mask
+from tapjepa.core.data.action_tables import late_start
+from tapjepa.core.data.annotations import Annotations, Split, VideoInfo
+from tapjepa.core.data.names import flag_for
+from tapjepa.core.data.tables import name_rows
+from tapjepa.core.data.time_units import (
+    advice_on_late_starts,
+    fits_minutes,
+    is_hurried,
+    video_seconds,
+)
+from tapjepa.core.data.windows import SECOND_NS, ClipId, Window, format_seconds
+from tapjepa.core.errors import TapJepaError, VideoError, first_few
+from tapjepa.core.store.header import VideoRecord
+from tapjepa.core.store.request import Request
+from tapjepa.core.system.console import say
+from tapjepa.extract.options import Options
+from tapjepa.extract.survey import Survey, lengths_of, measure
+from tapjepa.extract.video.sources import Source
+
+MORE_VIDEOS_MEASURED = 20
+"""Where a file looks like minutes, so many are measured beyond those of the survey."""
+
+
+class LateRows(NamedTuple):
+    """Single rows that start past the end of their videos. They cost only their own clips."""
+
+    message: str
+    """Empty if there are none."""
+    end_seconds: dict[str, float]
+    """Of the videos that have such a row."""
+
+    def spare(self, clip: ClipId, window: Window) -> bool:
+        """Whether a clip can be made all the same."""
+        end = self.end_seconds.get(clip.video_id)
+        return end is None or window.cutoff_ns(clip) <= end * SECOND_NS
+
+    def require_none(self) -> None:
+        """Raise an error that names the rows. Like a bad video, it lets other processes finish."""
+        if self.message:
+            raise VideoError(self.message)
+
+
+def check_rows(
+    request: Request,
+    candidates: Mapping[str, Sequence[Source]],
+    found: Survey,
+    records: Mapping[str, VideoRecord],
+    options: Options,
+) -> LateRows:
+    """Tell of repeated rows and copied videos, refuse a wrong unit, and find the late rows.
+
+    Nothing is written. Of a video that was not surveyed, only what is listed or recorded is used.
+    """
+    annotations = request.annotations
+    content_ids = {video: r.origin.content_id for video, r in records.items() if r.origin}
+    content_ids |= {video: choice.content_id for video, choice in found.choices.items()}
+    for notice in (*_repeated_rows(annotations), *_copied_videos(annotations, content_ids)):
+        say(notice)
+    measured = lengths_of(choice.source for choice in found.choices.values())
+    for split, file in annotations.files.items():
+        if not file.has_clock_times:
+            _require_no_minutes(annotations, split, measured, candidates, options)
+    messages = []
+    ends: dict[str, float] = {}
+    for split, actions in annotations.splits.items() if measured else ():
+        if (late := _late_rows(request, split, measured)).any():
+            messages.append(_describe_late(annotations, split, measured, late))
+            ends |= {v: measured[v].seconds for v in compress(actions.video_ids, late)}
+    return LateRows("\n".join(messages), ends)
+
+
+def _late_rows(request: Request, split: Split, measured: Mapping[str, VideoInfo]) -> Mask:
+    """An action may start just after its video, as long as all its clips end in time."""
+    actions, window = request.annotations.splits[split], request.recipe.window
+    views = [view for own, view in request.arrays() if own == split and view.kind != "scan"]
+    overshoot_ns = actions.start_ns - video_seconds(actions, measured) * SECOND_NS
+    late = (overshoot_ns > 0) & ~actions.in_videos(request.skipped_videos)
+    for row in np.flatnonzero(late):
+        gaps = (window.gap_before(actions.ids[row], view) for view in views)
+        late[row] = any(gap < overshoot_ns[row] for gap in gaps)
+    return late
+
+
+def _describe_late(
+    annotations: Annotations, split: Split, measured: Mapping[str, VideoInfo], late: Mask
+) -> str:
+    """If another unit would fit, the other rows are wrong too, so this is raised as an error."""
+    actions, rows = annotations.splits[split], np.flatnonzero(late).tolist()
+    causes = {actions.ids[row]: late_start(actions, row, measured) for row in rows}
+    named = _name_actions(annotations, split, causes)
+    skip = flag_for("--skip-video", actions.video_ids[rows[0]])
+    otherwise = f"If the file is only a part of the video, use `{skip}` until it is replaced."
+    if advice := advice_on_late_starts(actions, measured, late):
+        raise TapJepaError(f"{named} {advice} {otherwise}")
+    return f"{named} Correct the time. {otherwise}"
+
+
+def _require_no_minutes(
+    annotations: Annotations,
+    split: Split,
+    measured: Mapping[str, VideoInfo],
+    candidates: Mapping[str, Sequence[Source]],
+    options: Options,
+) -> None:
+    """Early actions alone prove nothing, so they are refused only if they are also too quick."""
+    actions, lengths = annotations.splits[split], {**annotations.videos, **measured}
+    if hurried := is_hurried(actions):
+        # Minutes can leave a video with no clip, and so out of the survey.
+        others = (v for v in sorted(set(actions.video_ids) - lengths.keys()) if candidates.get(v))
+        lengths |= measure(
+            {v: candidates[v] for v in islice(others, MORE_VIDEOS_MEASURED)}, options
+        )
+    if not fits_minutes(actions, lengths):
+        return
+    finding = f"{annotations.files[split].path} has its actions in the first 60th of their videos"
+    advice = (
+        "Times in minutes would fit. If that is what these are, multiply them by 60. If they are "
+        "seconds, say so by writing any one start with colons, as in 0:00:02.5."
+    )
+    if hurried:
+        raise TapJepaError(f"{finding}, and they are very brief or close together. {advice}")
+    say(f"{finding}. {advice}")
+
+
+def _repeated_rows(annotations: Annotations) -> Iterator[str]:
+    for split, actions in annotations.splits.items():
+        numbers = (actions.start_ns, actions.stop_ns, *actions.annotated.values())
+        # Few rows share their times, and finding those first is much quicker than comparing all.
+        _, group, sizes = np.unique(
+            actions.start_ns + actions.stop_ns, return_inverse=True, return_counts=True
+        )
+        suspects = np.flatnonzero(sizes[group] > 1)
+        columns = (column[suspects].tolist() for column in numbers)
+        seen, causes = set(), {}
+        for row, start_ns, *rest in zip(suspects.tolist(), *columns, strict=True):
+            video = actions.video_ids[row]
+            if (video, start_ns, *rest) in seen:
+                seconds = format_seconds(start_ns)
+                causes[actions.ids[row]] = f"the action at {seconds} s in {video} is repeated"
+            seen.add((video, start_ns, *rest))
+        if causes:
+            yield (
+                f"{_name_actions(annotations, split, causes)} A repeated row counts twice, in "
+                "training and in scores."
+            )
+
+
+def _copied_videos(annotations: Annotations, content_ids: Mapping[str, str]) -> Iterator[str]:
+    splits = defaultdict(list)
+    for split, actions in annotations.splits.items():
+        for video in set(actions.video_ids):
+            splits[video].append(split)
+    copies = defaultdict(list)
+    for video in sorted(content_ids.keys() & splits.keys()):
+        copies[content_ids[video]].append(video)
+    # Copies in different splits matter most, so they are named first.
+    groups = sorted(
+        (videos for videos in copies.values() if len(videos) > 1),
+        key=lambda videos: len({split for video in videos for split in splits[video]}) == 1,
+    )
+    if groups:
+        named = (
+            first_few((f"{video} ({', '.join(splits[video])})" for video in videos), " = ")
+            for videos in groups
+        )
+        count = sum(map(len, groups))
+        yield f"{count:,} videos are copies, with the same content: {first_few(named, '; ')}."
+
+
+def _name_actions(annotations: Annotations, split: Split, causes: Mapping[str, str]) -> str:
+    """A sentence on some actions, with their rows if the annotations came from files."""
+    if file := annotations.files.get(split):
+        return name_rows(file.path, {file.lines[name]: cause for name, cause in causes.items()})
+    return f"In the {split} split, {first_few(causes.values(), '; ', most=3)}."
