@@ -60,13 +60,13 @@ def _extract_share(
     settings, is_first = request.recipe.backbone, Rank.in_job().number == 0
     plan = Plan.of(root, request, encoder_width(settings))
     # torch takes seconds to import, and a refusal of the settings should not wait for that.
-    from tapjepa.core.nn.devices import choose_device, describe_device
+    from tapjepa.core.nn.devices import choose_device
     from tapjepa.extract.backbone.model import Backbone
-    from tapjepa.extract.backbone.precision import resolve_precision
+    from tapjepa.extract.backbone.precision import describe_arithmetic
     from tapjepa.extract.filling import fill_store
 
     device = choose_device(options.device)
-    say(f"Extracting on {describe_device(device)} in {resolve_precision(settings, device)}.")
+    say(f"Extracting on {describe_arithmetic(settings, device)}.")
     candidates = find_sources(data_roots, request.annotations.video_ids, request.annotations)
     if options.present_only:
         plan = replace(plan, pending=[clip for clip in plan.pending if candidates[clip.video_id]])

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import tapjepa
 from tapjepa import TapJepaError
 from tests.test_processes import stop_in_the_second_epoch
+from tests.test_training import assert_same_up_to_rounding
 from tests.toys import cli, flip_a_bit, sets
 
 DOCUMENTS = [
@@ -115,11 +116,16 @@ def test_a_nan_in_a_probe_is_named_and_the_advice_mends_it(learnt, learner, tmp_
             tapjepa.predict(learner.video("test0"), 2, device="cpu", **origin)
     with pytest.raises(TapJepaError, match="Delete that replica's folder"):
         learner.verify()
+    cli("export", "--work", learnt.work, "--out", again := tmp_path / "again")
+    (again / "replica1/epoch6.safetensors").unlink()
+    cli("export", "--work", learnt.work, "--out", again)
+    assert tapjepa.predict(learner.video("test0"), 2, model=again, device="cpu")
     shutil.rmtree(learner.work / "runs/default/replica1")
     cli(*learner.train())
+    shutil.rmtree(model)
     cli("export", "--work", learner.work, "--out", model)
     assert tapjepa.predict(learner.video("test0"), 2, model=model, device="cpu")
-    assert learner.scores() == learnt.scores()
+    assert_same_up_to_rounding(learner.work / "runs/default", learnt.work / "runs/default")
 
 
 def test_a_damaged_log_is_named(learner):

@@ -199,7 +199,9 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so(extracted, fresh, tmp_pa
 def test_check_can_time_this_machine(fresh, capsys):
     cli(*fresh.extract(verb="check"), "--time")
     out = capsys.readouterr().out
-    assert re.search(r"7 of 7 are whole\nExtraction: an estimated .*decoding.*\nTraining: an", out)
+    assert re.search(
+        r"7 of 7 are whole\nTimed here: .*decoding.*\nSo extraction .*\n.*\nSo training", out
+    )
     assert not fresh.work.exists()
 
 

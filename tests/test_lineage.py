@@ -110,6 +110,7 @@ def test_a_bad_video_that_is_replaced_as_advised_is_redone_whole(learnt, learner
 
 def test_moving_copying_and_deleting_videos_change_nothing(learnt, learner, tmp_path, capsys):
     spare = colours.write_scenes(tmp_path / "smaller/train2.mp4", np.arange(12)).parent
+    os.truncate(spare / "train2.mp4", 1000)
     shutil.rmtree(learner.work)
     cli(*learner.extract(), "--data", spare)
     (learner.data / "moved").mkdir()
@@ -212,10 +213,14 @@ def test_new_settings_are_never_recorded_over_old_probes(learner, lost):
 
 
 def test_a_run_resumes_from_its_own_settings_and_takes_new_fusion_settings(learner, capsys):
-    cli(*learner.train("train.epochs=2", "train.seed=5"), "--run=a", "--replicas=0")
+    own = ["train.epochs=2", "train.seed=5", "probe.blocks=2"]
+    cli(*learner.train(*own), "--run=a", "--replicas=0")
     cli(*learner.train("fusion.balance=off"), "--run=a")
-    assert "keeps its own settings: train.epochs=2, train.seed=5" in capsys.readouterr().err
-    cli(*learner.train("train.epochs=2", "train.seed=5"), "--run=b")
+    assert (
+        "keeps its own settings: probe.blocks=2, train.epochs=2, train.seed=5"
+        in capsys.readouterr().err
+    )
+    cli(*learner.train(*own), "--run=b")
     assert learner.scores("a") == learner.scores("b")
     assert learner.submit("--run=a") == learner.submit("--run=b", *sets("fusion.balance=off"))
     assert learner.submit("--run=a") != learner.submit("--run=b")

@@ -18,6 +18,7 @@ from tapjepa.core.system.processes import (
 
 if TYPE_CHECKING:
     from tapjepa.commands.job_cost import Rates
+    from tapjepa.core.data.annotations import Annotations
     from tapjepa.core.store.request import Request
 
 PILOT_ACTIONS = 1000
@@ -142,9 +143,10 @@ def extract(
     from tapjepa.extract.options import Options
     from tapjepa.extract.run import extract
 
-    part, redone = Rank.parse(shard), frozenset(redo or ())
+    part, request = Rank.parse(shard), _request(work, annotations, recipe, sets, skip)
+    redone = _videos_meant(redo, request.annotations)
     options = Options(device, workers, compiled, use_decord, timeout, part, present, redone)
-    extract(work, _request(work, annotations, recipe, sets, skip), data or [], options)
+    extract(work, request, data or [], options)
 
 
 @app.command()
@@ -201,4 +203,11 @@ def _request(
     from tapjepa.extract.settings import choose_recipe
 
     chosen = choose_recipe(recipe, root, sets or ())
-    return Request(chosen, read_annotations(annotations), frozenset(skip or ()))
+    read = read_annotations(annotations)
+    return Request(chosen, read, _videos_meant(skip, read))
+
+
+def _videos_meant(names: list[str] | None, annotations: "Annotations") -> frozenset[str]:
+    from tapjepa.core.data.names import id_meant
+
+    return frozenset(id_meant(name, annotations.video_ids) for name in names or ())

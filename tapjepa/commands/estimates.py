@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tapjepa.commands.job_cost import JobCost, Rates, Stage
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.system.console import format_bytes, say
+from tapjepa.core.system.console import format_bytes
 from tapjepa.extract.decoding import decode_clips
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan
@@ -90,13 +90,15 @@ def timed_lines(
     plan: Plan, cost: JobCost, machine: Machine, found: Survey, options: Options
 ) -> Iterator[str]:
     """The hours of each stage, from a few clips that are timed on this machine."""
-    extraction = cost.extraction(machine.rates) | _timed_extraction(plan, found, options)
-    yield _stage_line("As timed here, extraction", extraction)
-    training = cost.training(machine.rates, _turns(cost, machine)) | _timed_training(cost, options)
-    yield _stage_line("As timed here, training", training)
+    measured, seconds = _timed_extraction(plan, found, options)
+    yield f"Timed here: {measured}"
+    yield _stage_line("So extraction", cost.extraction(machine.rates) | seconds)
+    measured, seconds = _timed_training(cost, options)
+    yield f"Timed here: {measured}"
+    yield _stage_line("So training", cost.training(machine.rates, _turns(cost, machine)) | seconds)
 
 
-def _timed_extraction(plan: Plan, found: Survey, options: Options) -> Stage:
+def _timed_extraction(plan: Plan, found: Survey, options: Options) -> tuple[str, Stage]:
     from tapjepa.extract.backbone.model import Backbone
     from tapjepa.extract.backbone.precision import describe_arithmetic
     from tapjepa.extract.backbone.timing import clips_per_second
@@ -106,7 +108,7 @@ def _timed_extraction(plan: Plan, found: Survey, options: Options) -> Stage:
     backbone = Backbone.open(recipe.backbone, options.device, options.compiled)
     rate = clips_per_second(Tokenizer(backbone, plan.layout, recipe.window), batches=2)
     arithmetic = describe_arithmetic(recipe.backbone, backbone.device)
-    say(f"The backbone gives {rate:.3g} clips/s on {arithmetic}.")
+    measured = f"the backbone gives {rate:.3g} clips/s on {arithmetic}"
     stage = {"the backbone": len(plan.pending) / rate}
 
     clips = [clip for clip in plan.pending if clip.video_id in found.choices]
@@ -115,12 +117,12 @@ def _timed_extraction(plan: Plan, found: Survey, options: Options) -> Stage:
     started = time.perf_counter()
     if decoded := sum(isinstance(result, Clip) for result in results):
         decoding = decoded / (time.perf_counter() - started) * options.worker_count
-        say(f"Decoding gives {decoding:.3g} clips/s on {options.worker_count} workers.")
+        measured += f", and decoding {decoding:.3g} on {options.worker_count} workers"
         stage["decoding"] = len(plan.pending) / decoding
-    return stage
+    return measured, stage
 
 
-def _timed_training(cost: JobCost, options: Options) -> Stage:
+def _timed_training(cost: JobCost, options: Options) -> tuple[str, Stage]:
     from tapjepa.core.nn.devices import choose_device
     from tapjepa.probe.cost import ProbeShape
     from tapjepa.probe.runner import ProbeRunner
@@ -131,8 +133,8 @@ def _timed_training(cost: JobCost, options: Options) -> Stage:
     training, scoring = clip_seconds(runner, options.compiled)
     replicas = cost.recipe.probe.replicas
     seconds = replicas * (cost.trained_clips * training + cost.scored_clips * scoring)
-    say(f"The probes train on {1 / (training * replicas):.3g} clips/s in {runner.precision}.")
-    return {"the probes": seconds}
+    measured = f"the probes train on {1 / (training * replicas):.3g} clips/s in {runner.precision}"
+    return measured, {"the probes": seconds}
 
 
 def format_flops(count: float) -> str:

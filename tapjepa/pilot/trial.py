@@ -21,6 +21,7 @@ from tapjepa.core.store.request import Request
 from tapjepa.core.system.console import progress
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import backbone_architecture
+from tapjepa.extract.row_checks import check_rows
 from tapjepa.extract.survey import survey
 from tapjepa.extract.video.sources import find_sources
 from tapjepa.pilot.probes import CrossValidation, Outcomes
@@ -104,7 +105,9 @@ class Trial:
     ) -> Self:
         """Encode the sample, and cross-validate small probes on each arm's tokens."""
         device, videos = choose_device(options.device), set(sample.video_ids)
-        found = survey(find_sources(data_roots, videos, request.annotations), videos, {}, options)
+        candidates = find_sources(data_roots, videos, request.annotations)
+        found = survey(candidates, videos, {}, options)
+        check_rows(request, candidates, found, {}, options).require_none()
         found.require_no_failures()
         tokens, with_clips = narrowed_tokens(arms, sample, found, options)
         rows = np.array(with_clips)
