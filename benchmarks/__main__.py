@@ -12,7 +12,7 @@ from tapjepa.core.system.files import write_bytes
 from tapjepa.core.system.processes import reuse_freed_memory
 
 SPEED = ["backbone", "decoding", "training", "stream"]
-LONG = ["fast", "int8", "rerun", "projection", "extraction", "commands", "scaling", "live"]
+LONG = ["fast", "int8", "rerun", "edits", "projection", "extraction", "commands", "scaling", "live"]
 LONG += ["history", "fusion", "salads", "study", "probes"]
 
 
@@ -27,7 +27,9 @@ def main() -> None:
     parser.add_argument("--video", type=Path, help="a few seconds of 1080p footage to decode")
     parser.add_argument("--jigsaws", type=Path, help="JIGSAWS's Suturing folder")
     parser.add_argument("--gtea", type=Path, help="a folder with GTEA's videos and label files")
-    parser.add_argument("--checkout", type=Path, help="another commit's files, for `rerun`")
+    parser.add_argument(
+        "--checkout", type=Path, help="another commit's files, for `rerun` and `edits`"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*SPEED, *LONG}:
         parser.error(f"no benchmark {unknown.pop()}")

@@ -34,7 +34,7 @@ def random_run(
     for part in parts + [Part(part.rows, recipe.scan) for part in parts if history]:
         is_scan, rows, origin = (
             part.view.kind == "scan",
-            len(run.rows_of(part)),
+            len(run.table(part)),
             run.origin_of(part),
         )
         centre = (

@@ -42,9 +42,7 @@ def our_timer(setup: Setup, recipe: Recipe) -> Timer:
     layout, side = Layout.of(recipe, ARCHITECTURE.encoder.width), recipe.clip.resolution
     backbone = Backbone.open(recipe.backbone, setup.device)
     pixels = np.random.default_rng(0).integers(0, 256, (layout.frames, side, side, 3), np.uint8)
-    clip = Clip(
-        ClipId("test", EVALUATION, 0, "noise", "noise", 0), pixels, [0.0] * layout.frames, 0
-    )
+    clip = Clip(ClipId(EVALUATION, 0, "noise", "noise", 0), pixels, [0.0] * layout.frames, 0)
     batch = [clip] * batch_clips(layout, setup.device.type)
 
     def store() -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from tapjepa.core.data.edits import describe_edits
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import TapJepaError, VideoError, first_few
 from tapjepa.core.store import lineage
@@ -70,6 +71,12 @@ def _extract_share(
     candidates = find_sources(data_roots, request.annotations.video_ids, request.annotations)
     if options.present_only:
         plan = replace(plan, pending=[clip for clip in plan.pending if candidates[clip.video_id]])
+    if (
+        is_first
+        and plan.store
+        and (edits := describe_edits(plan.store.work.annotations, request.annotations))
+    ):
+        say(f"The annotations have changed: {edits}.")
     if is_first and plan.pending:
         say(plan.summary())
     plan.require_room()
@@ -92,8 +99,8 @@ def _extract_share(
     remove_abandoned(store.path)
     _settle_sources(store, found, mine, options)
     usable = [clip for clip in mine if clip.video_id in found.choices]
-    pending = {clip for clip in store.pending(request) if late.spare(clip, request.recipe.window)}
-    fill_store(store, backbone, [clip for clip in usable if clip in pending], found, options)
+    pending = {c.key for c in store.pending(request) if late.spare(c, request.recipe.window)}
+    fill_store(store, backbone, [clip for clip in usable if clip.key in pending], found, options)
     clear_mended_faults(store)
     late.require_none()
     found.require_no_failures()
@@ -114,11 +121,17 @@ def _settle_sources(store: TokenStore, found: Survey, mine: list[ClipId], option
         found.refuse(video)
     if not (redone := options.redo & found.choices.keys()):
         return
-    # Views that the recipe no longer asks for are no process's part, so each clears them.
-    others = set(store.work.request.clips({})) - set(mine)
-    old = [clip for clip in store.stored_clips() if clip.video_id in redone and clip not in others]
-    # A repair may lie between the samples by which a large source is known.
-    unproved = {video for video in redone if not is_hashed_whole(found.choices[video].source.path)}
+    # Clips that no row or view asks for are no process's part, so each clears them.
+    others = {clip.key for clip in store.work.request.clips({})} - {clip.key for clip in mine}
+    old = [c for c in store.stored_clips() if c.video_id in redone and c.key not in others]
+    # A repair may lie between the samples by which a large source is known. And clips that are
+    # older than the record of their source may have been cut otherwise.
+    unproved = {
+        video
+        for video, origin in found.origins.items()
+        if store.header.videos[video].edition != origin.edition
+        or not is_hashed_whole(found.choices[video].source.path)
+    }
     retire_clips(store, [clip for clip in old if clip.video_id in unproved])
     remove_clips(store, old)
 

@@ -26,8 +26,8 @@ class Survey(NamedTuple):
     def origins(self) -> dict[str, Origin]:
         """The sources, as a store records them."""
         return {
-            video: Origin(content_id=own, kind=source.kind, other_copies=others)
-            for video, (source, own, others, _) in self.choices.items()
+            video: Origin(content_id=own, kind=source.kind, other_copies=others, tone_mapped=is_hdr)
+            for video, (source, own, others, is_hdr) in self.choices.items()
         }
 
     def fail(self, failure: Failure) -> None:
@@ -37,11 +37,16 @@ class Survey(NamedTuple):
 
     def refuse(self, video_id: str) -> None:
         """Drop a source that is not the one that a video's stored clips came from."""
+        choice = self.choices.pop(video_id)
         cause = (
-            f"{self.choices.pop(video_id).source.path} is not the file that its stored clips were "
+            f"{choice.source.path} is not the file that its stored clips were "
             "cut from. Put that one back, or redo them from this one with "
             f"`{flag_for('--redo', video_id)}`"
         )
+        if choice.is_hdr:
+            cause += (
+                ". The same goes for an HDR video that release 0.2.0 read with other highlights"
+            )
         self.fail(Failure(video_id, cause))
 
     def require_no_failures(self) -> None:

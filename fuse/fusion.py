@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 
 import numpy as np
 
 from tapjepa.core.arrays import Floats, Ints
 from tapjepa.core.data.annotations import Actions, Annotations
+from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.metrics import top_labels
@@ -33,7 +34,7 @@ class Fusion:
     def __init__(
         self, runs: Sequence[Run], settings: FusionSettings, selections: Sequence[Selection] = ()
     ) -> None:
-        require_same_dataset(runs)
+        require_same_dataset(runs, fused=True)
         self.runs, self.settings = runs, settings
         self.selections = selections or [Selection.of(run, settings) for run in runs]
         self.recogniser = next((s for s in self.selections if s.can_recognise), None)
@@ -49,17 +50,24 @@ class Fusion:
     @property
     def annotations(self) -> Annotations:
         """Those of the first run, with which the others agree."""
-        return self.runs[0].work.annotations
+        return self.runs[0].annotations
+
+    @property
+    def space(self) -> LabelSpace:
+        """The class names of the run that knows the most."""
+        return max((run.annotations.space for run in self.runs), key=lambda space: sum(space.sizes))
 
     @cached_property
-    def _scored_rows(self) -> Ints:
-        rows: Ints = reduce(np.intersect1d, (run.holdout_rows for run in self.runs))
-        return rows
+    def _scored_rows(self) -> list[Ints]:
+        """For each run, its rows of the actions that all the runs scored and none trained on."""
+        tables = [run.table(HOLDOUT) for run in self.runs]
+        shared = set.intersection(*(set(table.row_keys) for table in tables))
+        return [table.rows_among(shared) for table in tables]
 
     def actions(self, part: Part) -> Actions:
         """The rows of a part's rankings: the test split, or the actions that no run trained on."""
-        actions = self.annotations.split(self.runs[0].split_of(part))
-        return actions if part.rows == "test" else actions.take(self._scored_rows)
+        actions = self.runs[0].table(Part(part.rows))
+        return actions if part.rows == "test" else actions.take(self._scored_rows[0])
 
     @cached_property
     def held_rows(self) -> Ints:
@@ -76,10 +84,8 @@ class Fusion:
         """The members' logits for a part's actions."""
         if part not in self._ensembles:
             members = []
-            for selection in self.selections:
-                rows = np.arange(len(self.actions(part)))
-                if part.rows == "holdout":
-                    rows = selection.run.holdout_rows.searchsorted(self._scored_rows)
+            for selection, scored in zip(self.selections, self._scored_rows, strict=True):
+                rows = scored if part.rows == "holdout" else np.arange(len(self.actions(part)))
                 members.append(members_of(selection, part, rows))
             self._ensembles[part] = Ensemble(self._with_even_imports(members))
         return self._ensembles[part]
@@ -99,7 +105,7 @@ class Fusion:
     def paper_scores(self) -> Floats:
         """Equations 1 and 2 with the given weights, for the untrained actions."""
         ensemble = self.ensemble()
-        return ensemble.fuse(np.arange(len(self._scored_rows)), ensemble.mixtures(self.settings))
+        return ensemble.fuse(np.arange(len(self._scored_rows[0])), ensemble.mixtures(self.settings))
 
     @cached_property
     def history(self) -> History | None:
@@ -107,9 +113,7 @@ class Fusion:
         if not self.recogniser:
             return None
         run = self.recogniser.run
-        trained = [
-            run.work.annotations.split(s).take(rows) for s, rows in run.training_rows.items()
-        ]
+        trained = [run.annotations.split(s).take(rows) for s, rows in run.training_rows.items()]
         return History.learn(self.ensemble().classes, trained, run.recipe.window.gap_ns)
 
     @property

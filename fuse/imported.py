@@ -49,7 +49,8 @@ def add_run(
         settings["train.holdout"] = 1
     fusion = FusionSettings(balance="off" if balanced else "auto")
     recipe = work.recipe.model_copy(update={"fusion": fusion}).updated(settings)
-    run = describe_run(work, None, folder, recipe, [])
+    store = TokenStore(work) if has_store(work.store_path) else None
+    run = describe_run(work, store, folder, recipe, [])
     files = {HOLDOUT: validation} | ({TEST: test} if test else {})
     read = {part: _read(path, run, part, kind) for part, path in files.items()}
 
@@ -100,7 +101,7 @@ def _read(path: Path, run: Run, part: Part, kind: Kind) -> tuple[list[int], File
     actions, work = run.table(part), run.work
     if not len(actions):
         raise TapJepaError(f"{work.root} has no {run.split_of(part)} actions for {path}.")
-    late = TokenStore(work).first_frame_ns if has_store(work.store_path) else {}
+    late = run.store.first_frame_ns if run.store else {}
     needed = actions.take(np.flatnonzero(work.request.usable(actions, EVALUATION, late))).ids
     if path.suffix.lower() == ".npz":
         ids, scores = _read_arrays(path, run)

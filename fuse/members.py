@@ -96,34 +96,32 @@ def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
     return Scan(classes, points, points.start_ns - run.recipe.window.gap_ns, found)
 
 
-def require_same_dataset(runs: Sequence[Run]) -> None:
-    """Runs of different work folders must mean the same by each action and by each class."""
+def require_same_dataset(runs: Sequence[Run], fused: bool) -> None:
+    """Runs must mean the same by each action. To be fused, they must number their classes alike.
+
+    So must runs of different work folders, where only that shows them to be of one dataset.
+    """
     first = runs[0]
     if len({run.folder.resolve() for run in runs}) < len(runs):
         raise TapJepaError("A run is named twice. To weigh it more, set fusion.replica_weights.")
     for run in runs[1:]:
-        if (
-            run.work.home != first.work.home
-            or run.stored.holdout_split != first.stored.holdout_split
-        ):
+        if fused or run.work.home != first.work.home:
             judge_overlap(_meaning(first, run), _meaning(run, first)).require_current(
                 f"{first.folder} and {run.folder} are not of one dataset",
-                "Only runs with the same actions and the same class numbers go together.",
+                "Only runs with the same test actions, labels and class numbers go together.",
             )
 
 
 def _meaning(run: Run, other: Run) -> Facts:
     """What a run's rows and columns stand for, as far as they overlap those of another."""
-    ours, theirs = run.work.annotations, other.work.annotations
-    held_from = run.stored.holdout_split
-    facts: Facts = {"the hold-out's split": held_from, "the fields": ", ".join(ours.space.fields)}
-    for split in (held_from, "test"):
-        facts |= lineage.action_facts(split, ours.split(split))
+    ours, theirs = run.annotations, other.annotations
+    facts: Facts = {"the fields": ", ".join(ours.space.fields)}
+    facts |= lineage.action_facts("test", ours.split("test"))
     for field, names in ours.space.names.items():
         shared = names[: len(theirs.space.names.get(field, []))]
         facts[f"the names of the {field} classes"] = lineage.digest(*shared)
-    for split in ("train", "validation"):
+    for split in ("train", "validation") if run.work.home != other.work.home else ():
         actions = ours.split(split)
-        in_both = np.flatnonzero(np.isin(actions.ids, theirs.split(split).ids))
+        in_both = actions.rows_among(set(theirs.split(split).row_keys))
         facts |= lineage.label_facts(split, actions.take(in_both))
     return facts

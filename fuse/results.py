@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-import numpy as np
-
 from tapjepa.core.arrays import Ints
-from tapjepa.core.data.annotations import Actions
+from tapjepa.core.data.annotations import Actions, RowKey
 from tapjepa.core.data.labels import Classes, FieldName, Labels
 from tapjepa.core.scoring.metrics import (
     Figure,
@@ -46,9 +44,9 @@ class Results:
         )
         return type(self)(self.actions.take(rows), plain, final)
 
-    def of_ids(self, ids: set[str]) -> Self:
+    def among(self, keys: set[RowKey]) -> Self:
         """The results of these actions."""
-        return self.take(np.flatnonzero([name in ids for name in self.actions.ids]))
+        return self.take(self.actions.rows_among(keys))
 
     def hits(self, metric: Metric) -> Hits:
         """Which rows a metric counts as right."""

@@ -4,6 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
+from tapjepa.core.arrays import Floats
+from tapjepa.core.data.labels import Classes, LabelSpace, pair_codes, split_codes
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.recipe_files import fusion_as_toml, read_settings
@@ -75,11 +79,50 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
     for run in fusion.runs:
         if diverged := run.replicas_that_are("diverged"):
             say(f"Leaving out the replicas of {run.name} that diverged: {first_few(diverged)}.")
-    if note := first.shared_videos_note():
+    for note in filter(
+        None, [first.shared_videos_note(), *(r.newer_data_note() for r in fusion.runs)]
+    ):
         say(note)
     if unseen := fusion.ensemble(part).count_without_clip(len(actions)):
         say(f"{unseen} {rows} actions have no clip, and get the training prior.")
     supervision = Supervision.of(any(run.stored.trained_on_validation for run in fusion.runs))
-    classes = fusion.ensemble().classes
-    write_challenge(out, actions.ids, fusion.scores(part), classes, supervision)
+    scores, classes = fusion.scores(part), fusion.ensemble().classes
+    today = first.work.annotations
+    if today.layout == "plain" and (fusion.space, classes.annotated.sizes) != (
+        today.space,
+        today.space.sizes,
+    ):
+        scores, classes = _renumbered(scores, classes, fusion.space, today.space)
+    write_challenge(out, actions.ids, scores, classes, supervision)
     write_bytes(saved, text)
+
+
+def _renumbered(
+    scores: Floats, classes: Classes, own: LabelSpace, today: LabelSpace
+) -> tuple[Floats, Classes]:
+    """The scores under today's class numbers, by which the file will be read.
+
+    A class that the runs do not know ranks last, and one that has left the dataset is dropped.
+    """
+    fields, counts, columns, numbers = classes.by_field(scores), {}, [], {}
+    for field, names in today.names.items():
+        places = {name: number for number, name in enumerate(names)}
+        known = own.names[field][: len(classes.counts[field])]
+        numbers[field] = np.array([places.get(name, -1) for name in known])
+        is_kept = numbers[field] >= 0
+        column = np.repeat(fields[field].min(axis=1, keepdims=True) - 1, len(names), axis=1)
+        column[:, numbers[field][is_kept]] = fields[field][:, is_kept]
+        counts[field] = np.zeros(len(names), np.int64)
+        columns.append(column)
+    if not classes.pairs:
+        return np.hstack(columns), Classes(counts, [])
+    verbs, nouns = split_codes(classes.labels["action"])
+    verbs, nouns = numbers["verb"][verbs], numbers["noun"][nouns]
+    kept = np.flatnonzero((verbs >= 0) & (nouns >= 0))
+    if not len(kept):
+        raise TapJepaError("None of the run's actions is among today's classes. Train a new run.")
+    codes, order = np.unique(pair_codes(verbs[kept], nouns[kept]), return_index=True)
+    counts["action"] = np.zeros(len(codes), np.int64)
+    return np.hstack([*columns, fields["action"][:, kept[order]]]), Classes.with_pairs(
+        counts, codes
+    )

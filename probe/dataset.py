@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from tapjepa.core.data.annotations import Split, dataset_classes
-from tapjepa.core.data.holdout import holdout_rows, holdout_split, videos_also_in_train
+from tapjepa.core.data.annotations import Actions, Split, dataset_classes
+from tapjepa.core.data.holdout import copies_of, holdout_rows, holdout_split, videos_also_in_train
 from tapjepa.core.data.labels import FieldName
 from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids
 from tapjepa.core.errors import StoreError, first_few
@@ -33,8 +33,8 @@ class TokenDataset(Dataset[dict[str, Any]]):
     def __init__(self, work: str | Path, split: Split) -> None:
         self._store = store = TokenStore(Work.open(Path(work)))
         annotations, request = store.work.annotations, store.work.request
-        self._split, rows = _rows_of(store.work, split)
-        self._actions = actions = annotations.split(self._split)
+        stored_split, rows = _rows_of(store.work, split)
+        self._actions = actions = annotations.split(stored_split)
         self._is_training = split == "train"
 
         views = [EVALUATION]
@@ -45,13 +45,15 @@ class TokenDataset(Dataset[dict[str, Any]]):
         self._rows = rows[np.logical_or.reduce(list(usable.values()))[rows]]
         self._usable = usable
         for view, mask in usable.items():
-            wanted = clip_ids(self._split, view, actions, rows[mask[rows]].tolist())
+            wanted = clip_ids(view, actions, rows[mask[rows]].tolist())
             store.require_complete(store.lacking(wanted))
         # In shared memory, so that a DataLoader's persistent workers see it change.
         self._view_number = torch.zeros((), dtype=torch.int64).share_memory_()
         self.set_epoch(0)
 
         trained = annotations.split("train").take(_rows_of(store.work, "train")[1])
+        if split == "validation":
+            _note_trained_videos(store, trained, actions.take(rows))
         self.classes = dataset_classes(annotations, trained)
         self.space, self.fields = annotations.space, annotations.space.fields
         self.ids = [actions.ids[row] for row in self._rows]
@@ -107,8 +109,16 @@ class TokenDataset(Dataset[dict[str, Any]]):
     def _clip(self, row: int) -> ClipId:
         views = list(self._usable)
         view = next(v for v in (views[int(self._view_number)], *views) if self._usable[v][row])
-        (clip,) = clip_ids(self._split, view, self._actions, [row])
+        (clip,) = clip_ids(view, self._actions, [row])
         return clip
+
+
+def _note_trained_videos(store: TokenStore, trained: Actions, validation: Actions) -> None:
+    annotations = store.work.annotations
+    if shared := sorted(videos_also_in_train(annotations, "validation")):
+        say(f"These videos of validation have other actions in train: {first_few(shared)}.")
+    if copies := copies_of(set(trained.video_ids), validation.video_ids, store.content_ids):
+        say(f"These videos of validation are copies of training videos: {first_few(copies)}.")
 
 
 def _rows_of(work: Work, split: Split) -> tuple[Split, np.ndarray]:
@@ -122,6 +132,4 @@ def _rows_of(work: Work, split: Split) -> tuple[Split, np.ndarray]:
         raise StoreError(
             f"{work.root} has no split {split!r}, only {', '.join(annotations.splits)}."
         )
-    if split == "validation" and (shared := videos_also_in_train(annotations, split)):
-        say(f"These videos of validation have other actions in train: {first_few(sorted(shared))}.")
     return split, np.arange(len(annotations.splits[split]))

@@ -28,7 +28,7 @@ class Yardsticks(NamedTuple):
         """Measured on a sample of the training labels."""
         runner, targets = stepper.runner, schedule.targets(1)
         clips = [clip for batch in schedule.batches(1) for clip in batch][:SAMPLED_ACTIONS]
-        sample = torch.from_numpy(np.stack([targets[clip.split][clip.row] for clip in clips]))
+        sample = torch.from_numpy(targets[[clip.row for clip in clips]])
         zeros = np.zeros(sum(runner.shape.sizes), np.float32)
         biased = zeros.copy()
         biased[: sum(runner.shape.classes.sizes)] = runner.objective.first_bias()

@@ -71,7 +71,7 @@ class Loop:
         paced = self.scorer.pacer.paced((self.turn, epoch, 0), parts, done)
         streamed = zip(batches, parts, self.scorer.stream.batches(paced), strict=True)
         for step, (whole, clips, records) in enumerate(streamed, start=first):
-            wanted = np.array([targets[clip.split][clip.row] for clip in clips], np.int64)
+            wanted = targets[[clip.row for clip in clips]]
             self.stepper.step(
                 [replica for replica in replicas if replica.steps == step],
                 Batch(records, wanted, tokens_to_keep(shape, clips, epoch), len(whole)),

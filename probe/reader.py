@@ -50,8 +50,8 @@ class SplitReader:
             raise StoreError(
                 f"The {self._split} split has no draw={draw}. Choose from {', '.join(choices)}."
             )
-        one = self._actions.take(np.array([row := self._rows[narration_id]]))
-        clip = clip_ids(self._split, view, one, [0])[0]._replace(row=row)
+        one = self._actions.take(np.array([self._rows[narration_id]]))
+        (clip,) = clip_ids(view, one, [0])
         if not store.work.recipe.window.has_frame(one, view, store.first_frame_ns)[0]:
             raise StoreError(f"{clip} has no legal frame: it would end before its video begins.")
         buffer = store.layout.buffer(1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Split
-from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids, clip_seed
+from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_seed
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store.runs import Run
@@ -31,24 +31,13 @@ def epoch_views(recipe: Recipe, epochs: int) -> list[View]:
     return views
 
 
-def training_clips(run: Run, store: TokenStore, view: View) -> list[ClipId]:
-    """The clips of a run's training actions in one view."""
-    clips = []
-    for split, rows in run.training_rows.items():
-        actions = run.work.annotations.split(split)
-        usable = run.recipe.window.has_frame(actions, view, store.first_frame_ns)
-        usable &= ~actions.in_videos(run.stored.left_out_videos)
-        clips += clip_ids(split, view, actions, rows[usable[rows]].tolist())
-    return clips
-
-
 class Schedule:
     """The batches of a run's epochs, which count from 1."""
 
     def __init__(self, run: Run, store: TokenStore) -> None:
         self.run, self.settings = run, run.recipe.train
         self._views = epoch_views(run.recipe, self.settings.epochs)
-        self.clips = {view: training_clips(run, store, view) for view in dict.fromkeys(self._views)}
+        self.clips = {view: run.training_clips(view, store) for view in dict.fromkeys(self._views)}
         for view, clips in self.clips.items():
             if not clips:
                 raise TapJepaError(f"{store.path} has no clip to train on in {view.name}.")
@@ -69,21 +58,22 @@ class Schedule:
             batches[-1].append(batches[-2].pop())
         return batches
 
-    def targets(self, epoch: int) -> dict[Split, Ints]:
-        """[row, field] for each trained split: its true columns, then any labels to recognise."""
-        targets = {}
-        for split in self.run.training_rows:
-            actions = self.run.work.annotations.split(split)
-            columns = [self.run.classes.true_columns(actions.labels)]
-            if self.run.recipe.history.enabled:
-                rows = self._under_way(split, epoch)
-                for labels in actions.annotated.values():
-                    columns.append(np.where(rows == NOTHING, NOTHING, labels[rows])[:, None])
-            targets[split] = np.hstack(columns)
-        return targets
+    def targets(self, epoch: int) -> Ints:
+        """[trained action, field]: the true columns, then any labels to recognise."""
+        columns = [self.run.classes.true_columns(self.run.trained.labels)]
+        if self.run.recipe.history.enabled:
+            splits = self.run.training_rows.items()
+            columns.append(np.vstack([self._recognised(s, epoch)[rows] for s, rows in splits]))
+        return np.hstack(columns)
+
+    def _recognised(self, split: Split, epoch: int) -> Ints:
+        """[row, annotated field]: what is under way in the clip of each of a split's actions."""
+        rows = self._under_way(split, epoch)
+        labels = np.stack(list(self.run.annotations.split(split).annotated.values()), axis=1)
+        return np.where(rows[:, None] == NOTHING, NOTHING, labels[rows])
 
     def _under_way(self, split: Split, epoch: int) -> Ints:
-        actions, window = self.run.work.annotations.split(split), self.run.recipe.window
+        actions, window = self.run.annotations.split(split), self.run.recipe.window
         view = self._views[epoch - 1]
         if (split, view) not in self._cutoffs:
             gaps = [window.gap_before(action_id, view) for action_id in actions.ids]

@@ -12,7 +12,7 @@ from tapjepa.core.data.windows import ClipId
 from tapjepa.core.scoring.metrics import class_mean, hits_of, top_labels
 from tapjepa.core.store.lineage import Standing
 from tapjepa.core.store.replicas import ReplicaFolder
-from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run
+from tapjepa.core.store.runs import HOLDOUT, Part, Run
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.system.board import Board
 from tapjepa.core.system.console import progress
@@ -23,21 +23,16 @@ from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.stream import TokenStream
 from tapjepa.probe.teams import ALONE, Team
 
-ScoredClips = dict[Part, dict[int, ClipId]]
-"""For each part, its clips by their row in its scores."""
+ScoredClips = dict[Part, list[ClipId]]
 
 
 def scored_clips(run: Run, store: TokenStore) -> ScoredClips:
     """All that a run scores. That includes any other gap for which the store has every clip."""
-    parts = [HOLDOUT, TEST] if "test" in run.work.annotations.splits else [HOLDOUT]
-    if scan := run.recipe.scan:
-        parts += [Part(part.rows, scan) for part in parts]
-    clips = {part: run.clips_of(part, store) for part in parts}
-    for split, view in store.arrays():
-        if view.kind == "gap" and split == run.stored.holdout_split:
-            found = run.clips_of(Part("holdout", view), store)
-            if not store.lacking(found.values()):
-                clips[Part("holdout", view)] = found
+    clips = {part: run.clips_of(part, store) for part in run.parts}
+    for view in sorted({view for _, view in store.arrays() if view.kind == "gap"}):
+        found = run.clips_of(Part("holdout", view), store)
+        if not store.lacking(found):
+            clips[Part("holdout", view)] = found
     return clips
 
 
@@ -79,8 +74,8 @@ class Scorer:
         anticipated = sum(shape.classes.sizes)
         columns = slice(anticipated, None) if part.view.kind == "scan" else slice(anticipated)
         width = len(range(sum(shape.sizes))[columns])
-        rows = list(self.clips[part])
-        mine = [self.clips[part][row] for row in self.team.my_part(rows)]
+        rows = [clip.row for clip in self.clips[part]]
+        mine = self.team.my_part(self.clips[part])
         batches = [mine[start : start + size] for start in range(0, len(mine), size)]
         micro = self.runner.micro_batch(len(probes), size, len(shape.seen))
         for probe in probes:
@@ -100,7 +95,7 @@ class Scorer:
                 done += len(records)
                 bar.update(len(records))
 
-        count, scores = len(self.run.rows_of(part)), []
+        count, scores = len(self.run.table(part)), []
         for logits_of_probe in own:
             if members := self.team.to_leader(logits_of_probe):
                 scores.append(np.full((count, width), np.nan, np.float16))
@@ -110,7 +105,7 @@ class Scorer:
 
     def all_finite(self, logits: Logits, part: Part) -> bool:
         """Whether every row that has a clip is finite."""
-        return bool(np.isfinite(logits[list(self.clips[part])]).all())
+        return bool(np.isfinite(logits[[clip.row for clip in self.clips[part]]]).all())
 
     def held_out_figures(self, logits: Logits) -> dict[str, dict[FieldName, float]]:
         """One probe's MT5R and top-1 on the held-out actions, ranked by its own probabilities."""

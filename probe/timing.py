@@ -33,7 +33,7 @@ def random_batch(shape: ProbeShape, clips: int, device: torch.device) -> Batch:
     record = encode(torch.randn(1, layout.tokens, layout.width, device=device), layout)
     targets = np.zeros((clips, len(shape.sizes)), np.int64)
     targets[:, : len(classes.sizes)] = [span.start for span in classes.spans.values()]
-    kept = tokens_to_keep(shape, [ClipId("train", EVALUATION, 0, "noise", "noise", 0)] * clips, 1)
+    kept = tokens_to_keep(shape, [ClipId(EVALUATION, 0, "noise", "noise", 0)] * clips, 1)
     return Batch(record.repeat(clips, 1), targets, kept, clips)
 
 

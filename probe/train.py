@@ -68,7 +68,7 @@ def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -
     run = job.run = Run.open(work, run.folder)
 
     is_first = Rank.in_job().number == 0
-    for note in (own_settings_note(run, sets), run.shared_videos_note()):
+    for note in (own_settings_note(run, sets), run.shared_videos_note(), run.newer_data_note()):
         if note and is_first:
             say(note)
     with job_board("train") as board:
@@ -97,7 +97,7 @@ class _Job:
 
     def require_ready(self, numbers: list[int]) -> None:
         """Refuse now what would otherwise fail after the run has taken its name."""
-        needed = [clip for clips in self.scored.values() for clip in clips.values()]
+        needed = [clip for clips in self.scored.values() for clip in clips]
         if any(self.run.replica(number).status() == "unfinished" for number in numbers):
             needed += [clip for clips in self.schedule.clips.values() for clip in clips]
         self.store.require_complete(self.store.lacking(needed))

@@ -1,5 +1,6 @@
 """Running commands as processes of their own, forked from one that has imported torch already."""
 
+import itertools
 import multiprocessing
 import os
 import socket
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 from tapjepa.commands.cli import main
 
@@ -75,3 +77,31 @@ def run(arguments, processes=1, prepare=None):
     said = "".join(job.stderr for job in jobs)
     assert codes == [0] * processes, said
     return said
+
+
+def survives(changes, action):
+    """Kill an action once it has renamed or deleted so many files. True if it ends before that."""
+    left = itertools.count(changes, -1)
+
+    def counted(change):
+        def call(path, *arguments, **options):
+            is_ours = "locks" not in path.parts and path.exists()
+            if is_ours and (arguments or path.name.startswith("c.")) and next(left) <= 0:
+                raise _Killed
+            return change(path, *arguments, **options)
+
+        return call
+
+    with (
+        patch.object(Path, "replace", counted(Path.replace)),
+        patch.object(Path, "unlink", counted(Path.unlink)),
+    ):
+        try:
+            action()
+        except _Killed:
+            return False
+    return True
+
+
+class _Killed(BaseException):
+    pass

@@ -1,4 +1,4 @@
-"""After any edits and commands, a result is refused, or is that of a clean run."""
+"""After any edits, commands and kills, a result is refused, or is that of a clean start."""
 
 import json
 import os
@@ -6,14 +6,26 @@ import random
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tapjepa import TapJepaError
+from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tests import colours
 from tests.conftest import copy_of
-from tests.toys import Toy, cli, flip_a_bit, make_checkpoint, sets
+from tests.jobs import survives
+from tests.toys import (
+    Toy,
+    assert_has_clean_tokens,
+    cli,
+    flip_a_bit,
+    make_checkpoint,
+    read_with_plain_zarr,
+    sets,
+    tokens_of,
+)
 
 SEQUENCES = int(os.environ.get("TAPJEPA_SEQUENCES", 24))
 ASKS_FOR_A_MISSING_RUN = 58
@@ -155,3 +167,141 @@ def test_any_sequence_ends_in_a_refusal_or_in_the_clean_result(small, tmp_path, 
     assert shared == ours.keys()
     # Scoring again with a probe that was saved in fp16 moves a score by up to about 0.0005.
     assert np.abs([ours[key] - clean[key] for key in shared]).max() < 0.002
+
+
+class Annotator:
+    """Edits rows and videos at random. Each row is [split, id, video, start, verb, noun]."""
+
+    def __init__(self, toy, seed):
+        self.toy, self.rng, self.count, self.settings = toy, random.Random(seed), 0, []
+        self.rows, self.deleted = [], []
+        for split in SPLITS:
+            for video, start, *label in colours.read_rows(toy.annotations / f"{split}.csv")[1]:
+                self.rows.append([split, f"{video}@{start}", video, float(start), *label])
+
+    def new_id(self, video):
+        self.count += 1
+        return f"{video}@new{self.count}"
+
+    def some_row(self):
+        """The first two stay as they are, so that there is always something to train on."""
+        return self.rng.choice(self.rows[2:])
+
+    def add_a_row(self):
+        """Often at the time of another row."""
+        split, _, video, start, *label = self.some_row()
+        self.rows.append([split, self.new_id(video), video, self.rng.choice([start, 2.5]), *label])
+
+    def delete_a_row(self):
+        if len(self.rows) > 3:
+            self.rows.remove(row := self.some_row())
+            self.deleted.append(row)
+
+    def put_a_row_back(self):
+        self.rows += self.deleted[-1:]
+        del self.deleted[-1:]
+
+    def retime_a_row(self):
+        self.some_row()[3] = self.rng.choice([1.875, 2.25, 2.875, 3.5])
+
+    def rename_a_row(self):
+        row = self.some_row()
+        row[1] = self.new_id(row[2])
+
+    def move_a_row(self):
+        self.some_row()[0] = self.rng.choice(["train", "validation"])
+
+    def add_a_video(self):
+        video, split = f"extra{self.count}", self.rng.choice(list(SPLITS))
+        colours.write_scenes(self.toy.video(video), self.rng.sample(range(12), 4))
+        self.rows += [[split, self.new_id(video), video, start, "add", "box"] for start in (2, 3)]
+
+    def move_a_video(self):
+        video, split = self.some_row()[2], self.rng.choice(list(SPLITS))
+        for row in self.rows[2:]:
+            row[0] = split if row[2] == video else row[0]
+
+    def delete_a_video(self):
+        video = self.some_row()[2]
+        self.rows[2:] = [row for row in self.rows[2:] if row[2] != video] or self.rows[2:]
+
+    def add_views(self):
+        self.settings += self.rng.choice(
+            [["cache.draws=1"], ["history.enabled=true", "history.stride=1"]]
+        )
+
+    def lose_a_clip(self):
+        if chunks := sorted(self.toy.work.rglob("c.*.0")):
+            self.rng.choice(chunks).unlink()
+
+    def extract(self, *flags):
+        for split in SPLITS:
+            # Test rows have no labels, which lets them start with a row of train.
+            rows = [row[1 : 4 if split == "test" else 6] for row in self.rows if row[0] == split]
+            header = ["id", "video", "start", "verb", "noun"]
+            colours.write_rows(self.toy.annotations / f"{split}.csv", header, rows)
+        cli(*self.toy.extract(*self.settings), *flags)
+
+
+ROW_EDITS = [
+    *(Annotator.add_a_row, Annotator.delete_a_row, Annotator.put_a_row_back),
+    *(Annotator.retime_a_row, Annotator.rename_a_row, Annotator.move_a_row),
+    *(Annotator.add_a_video, Annotator.move_a_video, Annotator.delete_a_video),
+    *(Annotator.add_views, Annotator.lose_a_clip),
+]
+
+
+def clips_on_disk(toy):
+    """What each chunk says of itself, with no word from the store's index."""
+    record = json.loads((toy.work / "tokens.zarr/zarr.json").read_text())["attributes"]["record"]
+    clips = []
+    for path in toy.work.rglob("c.*.0"):
+        fields = np.fromfile(path, np.dtype([tuple(field) for field in record]), count=1)[0]
+        clips.append(
+            identity(fields["narration_id"].decode(), fields["start_seconds"], path.parent.name)
+        )
+    return clips
+
+
+def identity(name, seconds, view):
+    video = name.split("@")[view.startswith("scan")]
+    return video, float(seconds), view, name if view.startswith("draw") else None
+
+
+@pytest.mark.parametrize("seed", range(SEQUENCES))
+def test_any_edits_of_rows_extract_only_what_is_lacking(
+    small, tmp_path, no_workers, monkeypatch, seed
+):
+    user, encoded, records = Annotator(copy_of(small, tmp_path), seed), [], Tokenizer.records
+    toy, figures = user.toy, user.toy.compare()
+
+    def watched(tokenizer, clips):
+        for record in records(tokenizer, clips):
+            clip = record.clip.key
+            encoded.append(identity(clip.action_id, clip.start_ns / 1e9, clip.view.name))
+            yield record
+
+    monkeypatch.setattr(Tokenizer, "records", watched)
+    for rounds_left in reversed(range(user.rng.randint(1, 4))):
+        for edit in user.rng.choices(ROW_EDITS, k=user.rng.randint(1, 4)):
+            edit(user)
+        flags = ["--prune", "--yes"] * (user.rng.random() < 0.4)
+        before = clips_on_disk(toy)
+        encoded.clear()
+        is_killed = rounds_left and user.rng.random() < 0.6
+        survives(user.rng.randrange(16) if is_killed else 9999, partial(user.extract, *flags))
+        assert len(set(encoded)) == len(encoded)
+        assert set(encoded).isdisjoint(before)
+        assert flags or set(before) <= set(clips_on_disk(toy))
+        assert toy.compare() == figures
+
+    toy.verify()
+    clean = assert_has_clean_tokens(toy, *user.settings)
+    for (split, name, draw), tokens in user.rng.sample(list(tokens_of(toy).items()), 3):
+        if draw is None:
+            assert read_with_plain_zarr(toy, split, name)["encoder"] == pytest.approx(
+                tokens[:8], abs=1e-5
+            )
+    shutil.rmtree(toy.work / "runs")
+    user.extract("--prune", "--yes")
+    assert sorted(clips_on_disk(toy), key=str) == sorted(clips_on_disk(clean), key=str)

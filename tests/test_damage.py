@@ -142,8 +142,8 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_left_alone(learner, monkeypat
     path = learner.work / "work.json"
     stored = WorkDocument.read(path)
     with monkeypatch.context() as patch:
-        patch.setattr(documents, "FORMAT", 3)
+        patch.setattr(documents, "FORMAT", 4)
         path.write_bytes(newer := stored.to_bytes())
-    with pytest.raises(TapJepaError, match=r"has format 3.*Upgrade"):
+    with pytest.raises(TapJepaError, match=r"has format 4.*Upgrade"):
         learner.verify()
     assert path.read_bytes() == newer

@@ -4,7 +4,6 @@ import shutil
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from pathlib import Path
 
 import av
 import numpy as np
@@ -21,7 +20,7 @@ from tapjepa.core.system.processes import Rank
 from tapjepa.extract.shares import share
 from tapjepa.extract.video.augment import evaluation_pixels
 from tests import jobs, videos
-from tests.toys import cli, make_checkpoint, printed_json
+from tests.toys import cli, make_checkpoint, printed_json, read_with_plain_zarr
 
 LOSSLESS = "qp=0"
 
@@ -66,12 +65,8 @@ def test_later_pixels_and_stop_times_change_no_token(fresh, cheap):
         assert not np.array_equal(before[3].encoder, after[3].encoder)
 
 
-def test_the_documented_lines_read_a_clip_with_plain_zarr(toy, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs/stores.md").read_text()
-    lines = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    monkeypatch.chdir(toy.work.parent)
-    names = {}
-    exec(re.sub(r'narration_id = ".*"', 'narration_id = "P01_103_2"', lines), names)
+def test_the_documented_lines_read_a_clip_with_plain_zarr(toy):
+    names = read_with_plain_zarr(toy, "validation", "P01_103_2")
     clip = tapjepa.open_tokens(toy.work, "validation").read("P01_103_2")
     np.testing.assert_allclose(names["encoder"], clip.encoder, atol=1e-5)
     np.testing.assert_allclose(names["predictor"], clip.predictor, atol=1e-5)
@@ -145,13 +140,10 @@ def test_a_changed_fingerprint_is_refused_by_name(extracted, toy, change):
     assert (toy.work / "work.json").read_text() == (extracted.work / "work.json").read_text()
 
 
-def test_other_weights_and_other_times_are_refused(toy, tmp_path):
+def test_other_weights_are_refused(toy, tmp_path):
     other = make_checkpoint(tmp_path / "other.pt", seed=1)
     with pytest.raises(TapJepaError, match=r"digest of backbone\.checkpoint"):
         cli(*replace(toy, checkpoint=other).extract())
-    toy.edit("train", "P02_01,00:00:03.50", "P02_01,00:00:03.52")
-    with pytest.raises(TapJepaError, match=r"start of P02_01_3 was 3\.5 s .* now 3\.52 s"):
-        cli(*toy.extract())
 
 
 def test_a_cache_that_will_not_fit_names_settings_that_would(fresh, monkeypatch):

@@ -132,7 +132,7 @@ def test_a_new_probe_starts_at_the_priors(head):
 
 def test_token_dropout_keeps_other_tokens_for_each_clip_and_epoch_in_any_company():
     shape = runner_for("train.token_dropout=0.75").shape
-    clips = [ClipId("train", EVALUATION, row, f"a{row}", "v", 0) for row in range(2)]
+    clips = [ClipId(EVALUATION, row, f"a{row}", "v", 0) for row in range(2)]
     kept = np.concatenate([tokens_to_keep(shape, clips, epoch) for epoch in (1, 2)])
     chosen = {frozenset(tokens) for tokens in kept.tolist()}
     assert [len(tokens & set(range(48))) for tokens in chosen] == [12] * 4

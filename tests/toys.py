@@ -2,17 +2,20 @@
 
 import io
 import json
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import tapjepa
 from tapjepa.commands.cli import app
 from tests.videos import numbered, steady, write_video
 
@@ -129,6 +132,38 @@ class Toy:
     def scores(self, run="default"):
         folder = self.work / "runs" / run
         return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.npy")}
+
+
+def tokens_of(toy):
+    """The tokens of every row in the plain view and in each draw, as users read them."""
+    tokens = {}
+    for view in printed_json("status", "--work", toy.work)["store"]["views"]:
+        if view["view"].startswith(("evaluation", "draw")):
+            draw = int(view["view"][4:]) if view["view"].startswith("draw") else None
+            reader = tapjepa.open_tokens(toy.work, view["split"])
+            for name in reader.narration_ids:
+                clip = reader.read(name, draw)
+                tokens[view["split"], name, draw] = np.vstack([clip.encoder, clip.predictor])
+    return tokens
+
+
+def assert_has_clean_tokens(toy, *settings):
+    clean = replace(toy, work=toy.work.with_name("clean"))
+    shutil.rmtree(clean.work, ignore_errors=True)
+    cli(*clean.extract(*settings))
+    ours, theirs = tokens_of(toy), tokens_of(clean)
+    assert ours.keys() == theirs.keys()
+    assert [key for key in ours if not np.array_equal(ours[key], theirs[key])] == []
+    return clean
+
+
+def read_with_plain_zarr(toy, split, name):
+    """The variables that the manual's lines leave."""
+    page = (Path(__file__).parents[1] / "docs/stores.md").read_text()
+    lines = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    lines = lines.replace("work/", f"{toy.work}/").replace('"validation"', repr(split))
+    exec(lines.replace('"P01_127_3"', repr(name)), variables := {})
+    return variables
 
 
 def read_zip(path):

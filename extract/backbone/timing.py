@@ -16,7 +16,7 @@ def clips_per_second(tokenizer: Tokenizer, batches: int) -> float:
     layout = tokenizer.layout
     side = layout.grid * PATCH_PIXELS
     noise = np.random.default_rng(0).integers(0, 256, (layout.frames, side, side, 3), np.uint8)
-    clip = Clip(ClipId("test", EVALUATION, 0, "noise", "noise", 0), noise, [0.0] * layout.frames, 0)
+    clip = Clip(ClipId(EVALUATION, 0, "noise", "noise", 0), noise, [0.0] * layout.frames, 0)
     batch = [clip] * batch_clips(layout, tokenizer.backbone.device.type)
     list(tokenizer.records(batch))
     started = time.perf_counter()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option, Typer, confirm
 
 from tapjepa.commands import flags
 from tapjepa.commands.flags import WORK, a_number
@@ -130,6 +130,10 @@ def extract(
     redo: Annotated[
         list[str] | None, Option(metavar="VIDEO", help="Extract this video anew. Repeats.")
     ] = None,
+    prune: Annotated[
+        bool, Option("--prune", help="Then delete the clips that no row wants. Asks first.")
+    ] = False,
+    yes: Annotated[bool, Option("--yes", help="With --prune: do not ask.")] = False,
     shard: Annotated[str, Option(metavar="I/N", help="Do part I of N, counted from 0.")] = "0/1",
     device: flags.Device = "auto",
     workers: flags.Workers = None,
@@ -147,6 +151,10 @@ def extract(
     redone = _videos_meant(redo, request.annotations)
     options = Options(device, workers, compiled, use_decord, timeout, part, present, redone)
     extract(work, request, data or [], options)
+    if prune and Rank.in_job().number == 0:
+        from tapjepa.commands import prune as pruning
+
+        pruning.prune(work, lambda question: yes or confirm(question, err=True))
 
 
 @app.command()

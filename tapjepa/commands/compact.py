@@ -99,6 +99,8 @@ def _derive(source: TokenStore, target: TokenStore, clip: ClipId) -> None:
     buffer = source.layout.buffer(1)
     source.read_into(clip, buffer[0])
     tokens = decode(torch.from_numpy(buffer), source.layout)[:, : target.layout.unpooled_tokens]
+    # The record may be that of another action with the same clip.
+    source.layout.record(buffer[0])["narration_id"] = clip.action_id.encode()
     end = source.layout.dtype.itemsize
     provenance = buffer[0, end - source.layout.provenance.itemsize : end]
     target.write(clip, np.concatenate([encode(tokens, target.layout)[0].numpy(), provenance]))

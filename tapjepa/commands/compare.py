@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tapjepa.core.data.annotations import Actions, RowKey
 from tapjepa.core.data.labels import FieldName, LabelSpace
 from tapjepa.core.data.windows import EVALUATION, SECOND_NS
 from tapjepa.core.errors import StoreError, TapJepaError, first_few
@@ -59,8 +60,8 @@ def compare(
 ) -> Comparison:
     """Each run is fused under its own settings, out of fold."""
     runs = open_runs(root, names) if names else _finished_runs(Work.open(root), rows)
-    require_same_dataset(runs)
-    shared = set.intersection(*(set(_scored_ids(run, rows)) for run in runs))
+    require_same_dataset(runs, fused=False)
+    shared = set.intersection(*(set(_scored_actions(run, rows).row_keys) for run in runs))
     if note := runs[0].shared_videos_note():
         say(f"{note} `--split validation` scores them all the same." if rows == "holdout" else note)
     if rows == "test":
@@ -86,7 +87,7 @@ def compare(
     kind = "held-out" if rows == "holdout" else rows
     title = f"{len(actions):,} {kind} actions of {len(set(actions.video_ids))} videos"
     if by == "class":
-        return Comparison(title, list(_class_rows(entries, runs[0].work.annotations.space)))
+        return Comparison(title, list(_class_rows(entries, runs[0].annotations.space)))
     return Comparison(title, [_row(entry, entries[0]) for entry in entries])
 
 
@@ -108,27 +109,22 @@ def _finished_runs(work: Work, rows: Rows) -> list[Run]:
 
 
 def _note_trained_test_videos(runs: Sequence[Run]) -> None:
-    trained = {
-        video
-        for run in runs
-        for split, rows in run.training_rows.items()
-        for video in run.work.annotations.split(split).take(rows).video_ids
-    }
+    trained = {video for run in runs for video in run.trained.video_ids}
     if both := sorted(trained.intersection(runs[0].table(TEST).video_ids)):
         say(f"These test videos were trained on, which flatters the figures: {first_few(both)}.")
 
 
-def _scored_ids(run: Run, rows: Rows) -> list[str]:
+def _scored_actions(run: Run, rows: Rows) -> Actions:
     actions = run.table(TEST if rows == "test" else HOLDOUT)
     if not actions.annotated:
         raise TapJepaError("The test split has no labels, so it cannot be scored.")
     if rows == "holdout":
-        return actions.take(np.flatnonzero(~actions.in_videos(run.videos_also_trained_on))).ids
-    return actions.ids
+        return actions.take(np.flatnonzero(~actions.in_videos(run.videos_also_trained_on)))
+    return actions
 
 
 def _entries(
-    fusion: Fusion, name: str, part: Part, by: Breakdown, ids: set[str]
+    fusion: Fusion, name: str, part: Part, by: Breakdown, keys: set[RowKey]
 ) -> Iterator[_Entry]:
     (run,) = fusion.runs
     settings = run.recipe.model_copy(update={"fusion": fusion.settings}).flat()
@@ -146,19 +142,19 @@ def _entries(
                 if settings
             }
             yield _Entry(
-                name, settings | own, {"replica": number}, single.results(part).of_ids(ids)
+                name, settings | own, {"replica": number}, single.results(part).among(keys)
             )
     elif by == "gap":
         views = [EVALUATION, *run.scored_gaps] if part == HOLDOUT else [EVALUATION]
         for view in views:
             gap = run.recipe.window.gap_before("", view) / SECOND_NS
             yield _Entry(
-                name, settings, {"gap": gap}, fusion.results(Part(part.rows, view)).of_ids(ids)
+                name, settings, {"gap": gap}, fusion.results(Part(part.rows, view)).among(keys)
             )
     else:
         has_gain = fusion.history if part == TEST else fusion.can_measure_history
-        before = fusion.results(part, with_history=False).of_ids(ids) if has_gain else None
-        yield _Entry(name, settings, {}, fusion.results(part).of_ids(ids), before)
+        before = fusion.results(part, with_history=False).among(keys) if has_gain else None
+        yield _Entry(name, settings, {}, fusion.results(part).among(keys), before)
 
 
 def _differing(settings: list[dict[str, Any]]) -> list[str]:

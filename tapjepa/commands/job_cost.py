@@ -67,7 +67,7 @@ class JobCost:
         passes |= {Part("holdout", view): len(run.fused_epochs) for view in recipe.extra_gaps}
         if recipe.scan:
             passes |= {Part(part.rows, recipe.scan): 1 for part in (HOLDOUT, TEST)}
-        scored = {part: len(run.rows_of(part)) for part in passes}
+        scored = {part: len(run.table(part)) for part in passes}
         trained = sum(map(len, run.training_rows.values()))
         views = min(recipe.cache.draws + recipe.cache.plain, recipe.train.epochs)
 

@@ -1,10 +1,11 @@
 """How far a work folder's store and runs have come. It reads no clip and no scores."""
 
-from collections import Counter
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tapjepa.core.data.windows import distinct_clips
 from tapjepa.core.errors import DamageError, StoreError, first_few
 from tapjepa.core.store.replicas import EpochEntry
 from tapjepa.core.store.runs import HOLDOUT, TEST, Run
@@ -23,21 +24,28 @@ def status_of(root: Path) -> dict[str, Any]:
 
 def _store_status(store: TokenStore) -> dict[str, Any]:
     request = store.work.request
-    wanted = request.clips(store.first_frame_ns)
-    lacking = store.lacking(wanted)
-    totals, missing = (
-        Counter((c.split, c.view.name) for c in clips) for clips in (wanted, lacking)
-    )
+    views = {array: request.clips_of(*array, store.first_frame_ns) for array in request.arrays()}
+    missing = {array: store.lacking(clips) for array, clips in views.items()}
+    lacking = distinct_clips(chain.from_iterable(missing.values()))
+    wanted = {clip.key for clips in views.values() for clip in clips}
+    stored = store.stored_clips()
     remaining = {clip.video_id for clip in lacking}
     return {
         "path": str(store.path),
         "complete": not lacking,
         "clips": len(wanted) - len(lacking),
         "missing_clips": len(lacking),
-        "bytes": (len(wanted) - len(lacking)) * clip_bytes(store.layout),
+        "unused_clips": sum(clip.key not in wanted for clip in stored),
+        "bytes": len(stored) * clip_bytes(store.layout),
         "views": [
-            {"split": split, "view": view, "clips": total - missing[split, view], "wanted": total}
-            for (split, view), total in totals.items()
+            {
+                "split": split,
+                "view": view.name,
+                "clips": len(clips) - len(missing[split, view]),
+                "wanted": len(clips),
+            }
+            for (split, view), clips in views.items()
+            if clips
         ],
         "videos": {
             "done": sorted(request.annotations.video_ids - remaining - request.skipped_videos),
@@ -57,10 +65,12 @@ def _run_status(work: Work, name: str) -> dict[str, Any]:
     except StoreError as error:
         state = "damaged" if isinstance(error, DamageError) else "stale"
         return {"run": name, "state": state, "note": str(error), "replicas": []}
+    newer = run.newer_data_note()
     return {
         "run": name,
         "state": "outdated" if note else state,
-        "note": note,
+        "note": " ".join(filter(None, [note, newer])) or None,
+        "newer_data": bool(newer),
         "epochs": run.recipe.train.epochs,
         "replicas": replicas,
     }
@@ -81,7 +91,7 @@ def _replica_status(run: Run, number: int) -> dict[str, Any]:
 def _outdated_scores(run: Run) -> str | None:
     if run.stored.imported:
         return None
-    for part in (HOLDOUT, TEST) if "test" in run.work.annotations.splits else (HOLDOUT,):
+    for part in (HOLDOUT, TEST) if "test" in run.annotations.splits else (HOLDOUT,):
         origin = run.origin_of(part)
         for number in run.converged_replicas():
             verdict = run.replicas[number].judge_scores(
@@ -117,6 +127,8 @@ def _store_text(store: dict[str, Any]) -> str:
         format_table(views, text_columns=2),
         f"Videos done: {len(videos['done']):,}",
     ]
+    if unused := store["unused_clips"]:
+        lines.append(f"Clips that no row wants: {unused:,}. `extract --prune` deletes them.")
     for kind in ("remaining", "skipped"):
         if videos[kind]:
             lines.append(f"Videos {kind}: {len(videos[kind]):,} ({first_few(videos[kind])})")

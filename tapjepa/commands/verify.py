@@ -6,9 +6,12 @@ from pathlib import Path
 from tapjepa.commands.verify_clips import Finding, examine
 from tapjepa.core.errors import DamageError, StoreError, first_few
 from tapjepa.core.store.documents import Document
-from tapjepa.core.store.editing import retire_clips, video_records
-from tapjepa.core.store.header import StoreHeader, mend_zarr_nodes
+from tapjepa.core.store.editing import renew_metadata, retire_clips
+from tapjepa.core.store.header import StoreHeader
+from tapjepa.core.store.index import INDEX_FILE, Index
+from tapjepa.core.store.old_formats import FORMER_ANNOTATIONS
 from tapjepa.core.store.replicas import EpochEntry, Ledger, Outcome, ReplicaFolder, StepEntry
+from tapjepa.core.store.run_rows import ROWS_FILE, RowsDocument
 from tapjepa.core.store.runs import Run, RunDocument
 from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
 from tapjepa.core.store.work import (
@@ -47,14 +50,17 @@ def _restore_documents(root: Path) -> None:
         (LinkDocument, root / "link.json"),
         (WorkDocument, root / "work.json"),
         (AnnotationsDocument, root / "annotations.json"),
+        (AnnotationsDocument, root / FORMER_ANNOTATIONS),
     ]
     if has_store(root / STORE_NAME):
         documents.append((StoreHeader, root / STORE_NAME / "zarr.json"))
-    documents += [(RunDocument, folder / "run.json") for folder in root.glob("runs/*/")]
+        documents.append((Index, root / STORE_NAME / INDEX_FILE))
+    for folder in root.glob("runs/*/"):
+        documents += [(RunDocument, folder / "run.json"), (RowsDocument, folder / ROWS_FILE)]
     for folder in root.glob("runs/*/replica*/"):
         documents += [(Ledger, folder / "files.json"), (Outcome, folder / "outcome.json")]
     for kind, path in documents:
-        if is_writable(path.parent) and kind.restore(path):
+        if is_writable(path.parent if path.parent.exists() else root) and kind.restore(path):
             say(f"The metadata in {path} was damaged or missing, and is restored from its spare.")
 
 
@@ -65,7 +71,7 @@ def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
     if disagreeing := found[Finding.METADATA]:
         raise DamageError(
             f"{len(disagreeing):,} clips have right checksums, but not the size or the times that "
-            f"{store.path / 'zarr.json'} and annotations.json give: {first_few(disagreeing)}. So "
+            f"{store.path / 'zarr.json'} and its index give: {first_few(disagreeing)}. So "
             "that metadata is damaged, or they were copied from another store. No clip was moved."
         )
     faults = [Finding.DAMAGED, Finding.ILLEGAL] + [Finding.STAND_INS] * redo_stand_ins
@@ -74,10 +80,7 @@ def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
         say(f"{clip} {fault.value}.")
     if not work.borrows_tokens and is_writable(work.root) and is_writable(store.path):
         remove_abandoned(store.path)
-        # Writing the documents renews their spare copies, and brings them to today's format.
-        with video_records(store):
-            Work.open(work.root).save()
-        for path in mend_zarr_nodes(store.path, work.request, store.layout):
+        for path in renew_metadata(work.root):
             say(f"{path} was not as zarr would write it, and is written anew.")
         _bring_back_whole_clips(store)
         retire_clips(store, [clip for clip, fault in bad.items() if fault is not Finding.DAMAGED])
@@ -101,6 +104,8 @@ def _bring_back_whole_clips(store: TokenStore) -> None:
 def _run_problems(work: Work, name: str) -> Iterator[str]:
     try:
         run = Run.open(work, work.root / "runs" / name)
+        if RowsDocument.was_written(run.folder / ROWS_FILE):
+            RowsDocument.read(run.folder / ROWS_FILE)
         _forget_lost_scores(run)
         faults = [fault for replica in run.replicas for fault in _replica_faults(replica)]
     except DamageError as error:

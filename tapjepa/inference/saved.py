@@ -11,11 +11,14 @@ from pydantic import BaseModel
 from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.errors import DamageError, StoreError, TapJepaError
 from tapjepa.core.recipe import Recipe
-from tapjepa.core.store import format1, lineage
+from tapjepa.core.store import lineage, old_formats
 from tapjepa.core.store.documents import Document
+from tapjepa.core.store.header import StoreHeader
 from tapjepa.core.store.layout import Layout
-from tapjepa.core.store.lineage import Facts, judge
+from tapjepa.core.store.lineage import Facts, judge, judge_overlap
 from tapjepa.core.store.replicas import probe_name
+from tapjepa.core.store.run_rows import require_unchanged
+from tapjepa.core.store.runs import Run
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.system.files import file_checksum
 from tapjepa.fuse.fusion import Fusion
@@ -91,7 +94,7 @@ class SavedModel:
     @classmethod
     def of(cls, fusion: Fusion) -> Self:
         """The model of fused runs, whose probes stay where they are."""
-        store, settings = shared_store(fusion), fusion.fit.settings
+        header, settings = shared_header(fusion), fusion.fit.settings
         uses_history = bool(settings.history_weights)
         runs = [
             SavedRun(
@@ -110,12 +113,9 @@ class SavedModel:
             recipe=first.recipe.model_copy(
                 update={"fusion": settings, "backbone": first.work.recipe.backbone}
             ),
-            layout=store.layout,
-            fingerprint=store.fingerprint,
-            space=max(
-                (run.work.annotations.space for run in fusion.runs),
-                key=lambda s: sum(map(len, s.names.values())),
-            ),
+            layout=header.layout,
+            fingerprint=header.fingerprint,
+            space=fusion.space,
             runs=runs,
             checksums={},
         )
@@ -131,7 +131,7 @@ class SavedModel:
         """An exported model of any released format."""
         if not (path := folder / "model.json").exists():
             raise StoreError(f"{folder} has no model.json. Make one with `tapjepa export`.")
-        document = ModelDocument.read(path, format1.model)
+        document = ModelDocument.read(path, old_formats.model)
 
         def checked(name: str) -> Path:
             file, known = folder / name, document.checksums
@@ -146,17 +146,27 @@ class SavedModel:
         return cls(document, lambda probe: checked(probe.file_name), history, [folder])
 
 
-def shared_store(fusion: Fusion) -> TokenStore:
-    """The store of the first run. One model has one backbone, so the others' must be like it."""
+def shared_header(fusion: Fusion) -> StoreHeader:
+    """What the first run's tokens were. One model has one backbone, so all must be alike."""
     if imported := [run.name for run in fusion.runs if run.stored.imported]:
         raise TapJepaError(f"Run {imported[0]} is another model's scores, and has no probes.")
-    first, *others = (run.store or TokenStore(run.work) for run in fusion.runs)
-    for other in others:
+    first, *others = map(_header_of, fusion.runs)
+    for run, other in zip(fusion.runs[1:], others, strict=True):
         ours, theirs = (
-            s.fingerprint | {"the layout": lineage.digest(str(s.layout))} for s in (first, other)
+            h.fingerprint | {"the layout": lineage.digest(str(h.layout))} for h in (first, other)
         )
         judge(ours, theirs).require_current(
-            f"{first.path} and {other.path} hold tokens made otherwise",
+            f"{fusion.runs[0].work.home} and {run.work.home} hold tokens made otherwise",
             "Their runs can be fused by `tapjepa submission`, but not into one model.",
         )
     return first
+
+
+def _header_of(run: Run) -> StoreHeader:
+    """The header's spare copy is outside the store, so it outlives the tokens."""
+    spare = StoreHeader.spare_path(run.work.store_path / "zarr.json")
+    if run.store or not spare.exists():
+        return (run.store or TokenStore(run.work)).header
+    header = StoreHeader.read(spare)
+    require_unchanged(run.name, judge_overlap(run.stored.origin, header.fingerprint).changes)
+    return header

@@ -13,7 +13,7 @@ from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection
 from tapjepa.fuse.results import METRIC_NAMES
 from tapjepa.fuse.summary import Summary
-from tapjepa.inference.saved import ProbeId, shared_store
+from tapjepa.inference.saved import ProbeId, shared_header
 
 
 class _InMemory(NamedTuple):
@@ -34,7 +34,7 @@ class Slimmer:
         device: str,
         scratch: Path,
     ) -> None:
-        shared_store(full)
+        shared_header(full)
         self._full, self._scratch, selections = full, scratch, []
         for place, selection in enumerate(full.selections):
             kept = [n for n in selection.replicas if replicas is None or n in replicas]
@@ -60,6 +60,11 @@ class Slimmer:
         from tapjepa.probe.scoring import Scorer
 
         run, last = selection.run, selection.epochs[-1]
+        if not run.store:
+            raise TapJepaError(
+                f"--average scores its probes on the held-out clips, and {run.work.home} has no "
+                "tokens. Export without it, or run `tapjepa extract` again."
+            )
         scorer = Scorer.alone(run, choose_device(device))
         runner, scores = scorer.runner, {}
         say(f"Scoring the averages on {describe_device(runner.device)} in {runner.precision}.")

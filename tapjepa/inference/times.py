@@ -58,9 +58,7 @@ def clips_needed(
     for row, start_ns in starts_ns:
         while scan and cutoff is not None and cutoff <= start_ns - window.gap_ns:
             yield ClipId(
-                "test", scan, 0, f"the scan at {cutoff / SECOND_NS:g} s", "", cutoff + window.gap_ns
+                scan, 0, f"the scan at {cutoff / SECOND_NS:g} s", "", cutoff + window.gap_ns
             )
             cutoff = next(grid)
-        yield ClipId(
-            "test", EVALUATION, row, f"the clip for {start_ns / SECOND_NS:g} s", "", start_ns
-        )
+        yield ClipId(EVALUATION, row, f"the clip for {start_ns / SECOND_NS:g} s", "", start_ns)

@@ -123,7 +123,7 @@ def _fill(
                     yield result.key.row, tokens
                     bar.update()
 
-    clips = clip_ids("train", EVALUATION, actions, range(len(actions)))
+    clips = clip_ids(EVALUATION, actions, range(len(actions)))
     clip_bytes = 4 * layouts[0].unpooled_tokens * encoder.width * (len(set(depths)) + 1)
     step = -(-len(clips) // max(1, min(BASIS_CLIPS, BASIS_BYTES // clip_bytes)))
     rows = []

@@ -1,6 +1,6 @@
 """Actions and their labels, as every stage sees them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self, get_args
@@ -14,6 +14,8 @@ Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 UNKNOWN_STOP = -1
 NEVER = 2**62
+
+RowKey = tuple[str, str, int]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,27 @@ class Actions:
     def labels(self) -> Labels:
         """The labels of every field."""
         return with_actions(self.annotated)
+
+    @classmethod
+    def joined(cls, tables: Sequence["Actions"]) -> Self:
+        """The rows of one labelled table after those of another."""
+        return cls(
+            [name for table in tables for name in table.ids],
+            [video for table in tables for video in table.video_ids],
+            [participant for table in tables for participant in table.participant_ids],
+            np.concatenate([table.start_ns for table in tables]),
+            np.concatenate([table.stop_ns for table in tables]),
+            {f: np.concatenate([t.annotated[f] for t in tables]) for f in tables[0].annotated},
+        )
+
+    @property
+    def row_keys(self) -> list[RowKey]:
+        """Each row's id, video and start. While those stay, it is the same row."""
+        return list(zip(self.ids, self.video_ids, self.start_ns.tolist(), strict=True))
+
+    def rows_among(self, keys: Collection[RowKey]) -> Ints:
+        """The rows that have one of these keys."""
+        return np.flatnonzero([key in keys for key in self.row_keys])
 
     def take(self, rows: Ints) -> Self:
         """These rows, in this order."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Literal
 
@@ -50,6 +51,14 @@ def holdout_rows(annotations: Annotations, setting: float | Literal["auto"]) -> 
             )
         count = min(count, len(videos) - 1)
     return np.flatnonzero(actions.in_videos(videos[:count]))
+
+
+def copies_of(
+    trained: Collection[str], others: Collection[str], content_ids: Mapping[str, str]
+) -> list[str]:
+    """Those of the other videos that have another name than a trained one, and its content."""
+    known = {content_ids[video] for video in trained if video in content_ids}
+    return sorted(video for video in set(others) - set(trained) if content_ids.get(video) in known)
 
 
 def videos_also_in_train(annotations: Annotations, split: Split) -> set[str]:

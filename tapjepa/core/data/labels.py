@@ -57,6 +57,11 @@ class LabelSpace:
         """The fields that are predicted."""
         return ("verb", "noun", "action") if self.has_pairs else ("action",)
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of classes of each annotated field."""
+        return tuple(map(len, self.names.values()))
+
     def name(self, field: FieldName, label: int) -> str:
         """A class as people call it."""
         if field in self.names:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from tapjepa.core.arrays import Mask
-from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions, Split
+from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions
 
 SECOND_NS = 10**9
 QUARTER_NS = SECOND_NS // 4
@@ -29,7 +29,7 @@ def format_seconds(ns: int) -> str:
 
 
 class View(NamedTuple):
-    """A way of looking at actions. A store has one array for each split and view.
+    """A way of looking at actions.
 
     `evaluation` is the plain view, and a `draw` is an augmented one. `gap` is the plain view at
     another gap. `scan` looks at a fixed grid of times, and not at actions.
@@ -66,24 +66,44 @@ class View(NamedTuple):
 EVALUATION = View("evaluation")
 
 
-class ClipId(NamedTuple):
-    """One action in one view."""
+ClipKey = tuple[str, int, View, str]
 
-    split: Split
+
+class ClipId(NamedTuple):
+    """The clip that one action asks for in one view."""
+
     view: View
     row: int
+    """The action's place in the table that it came from."""
     action_id: str
     video_id: str
     start_ns: int
+
+    @property
+    def key(self) -> ClipKey:
+        """Which clip it is: its video, its time, its view, and for a draw the id that seeds it.
+
+        Actions of any split, row and label that have the same key share their clip.
+        """
+        seed = self.action_id if self.view.kind == "draw" else ""
+        return self.video_id, self.start_ns, self.view, seed
 
     def __str__(self) -> str:
         return f"{self.action_id} ({self.view.name})"
 
 
-def clip_ids(split: Split, view: View, actions: Actions, rows: Iterable[int]) -> list[ClipId]:
+def clip_ids(view: View, actions: Actions, rows: Iterable[int]) -> list[ClipId]:
     """The clips of some rows of a table."""
     ids, videos, starts = actions.ids, actions.video_ids, actions.start_ns
-    return [ClipId(split, view, row, ids[row], videos[row], starts.item(row)) for row in rows]
+    return [ClipId(view, row, ids[row], videos[row], starts.item(row)) for row in rows]
+
+
+def distinct_clips(clips: Iterable[ClipId]) -> list[ClipId]:
+    """The first clip of each key."""
+    firsts: dict[ClipKey, ClipId] = {}
+    for clip in clips:
+        firsts.setdefault(clip.key, clip)
+    return list(firsts.values())
 
 
 def clip_seed(seed: int, action_id: str, number: int) -> np.random.SeedSequence:
@@ -138,6 +158,10 @@ class Window:
         for row in np.flatnonzero(~legal):
             legal[row] = room[row] >= self.gap_before(actions.ids[row], view)
         return legal
+
+    def table(self, actions: Actions, view: View) -> Actions:
+        """What a view has clips of: the actions themselves, or the points of their videos' scan."""
+        return self.scan_points(actions, view.number) if view.kind == "scan" else actions
 
     def scan_points(self, actions: Actions, stride_ns: int) -> Actions:
         """Imaginary actions whose cut-offs are 1, 2, 3... strides into each video.

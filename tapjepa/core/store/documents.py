@@ -14,7 +14,9 @@ from pydantic import BaseModel, ValidationError
 from tapjepa.core.errors import DamageError, StoreError
 from tapjepa.core.system.files import checksum, write_bytes
 
-FORMAT = 2
+FORMAT = 3
+SEALED_FORMATS = (2, 3)
+"""Every document of format 2 is one of format 3 too, with the newer fields at their defaults."""
 
 Content = dict[str, Any]
 Upgrade = Callable[[Content], Content]
@@ -95,7 +97,7 @@ class Document(BaseModel, frozen=True, extra="forbid"):
         seal = content.pop("checksum", None)
         is_intact = seal == checksum(orjson.dumps(content))
         version = content.pop("format", None)
-        if is_intact and version == FORMAT:
+        if is_intact and version in SEALED_FORMATS:
             return cls.model_validate(content)
         newer = f"it has format {version}, and this release reads up to {FORMAT}. Upgrade tapjepa"
         if is_intact:

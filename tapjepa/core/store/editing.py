@@ -6,16 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tapjepa.core.data.windows import ClipId
+from tapjepa.core.data.windows import EVALUATION, ClipId
 from tapjepa.core.errors import StoreError
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage
-from tapjepa.core.store.header import Origin, StoreHeader, VideoRecord, write_zarr_nodes
+from tapjepa.core.store.header import Origin, StoreHeader, VideoRecord
+from tapjepa.core.store.index import INDEX_FILE, Index
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.lineage import Facts, Standing, judge
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
 from tapjepa.core.store.work import STORE_NAME, Work, lock_file
+from tapjepa.core.store.zarr_nodes import write_zarr_nodes
 from tapjepa.core.system.locks import locked
 
 GO_BACK = "Go back to what it was made with, or use a new work folder."
@@ -31,11 +33,6 @@ def existing_store(root: Path, request: Request) -> TokenStore | None:
     if not has_store(root / STORE_NAME):
         return None
     made_from, now = lineage.token_settings(old.recipe), lineage.token_settings(request.recipe)
-    for split, actions in old.annotations.splits.items():
-        new = request.annotations.split(split)
-        if lineage.action_facts(split, actions) != lineage.action_facts(split, new):
-            made_from |= lineage.start_facts(actions, new)
-            now |= lineage.start_facts(new, actions)
     judge(made_from, now).require_current(f"{root} holds tokens made otherwise", GO_BACK)
     return TokenStore(old)
 
@@ -51,6 +48,7 @@ def open_for_writing(
     """Start a store, or extend one that was made in the same way."""
     with locked(lock_file(root, "store")):
         videos: dict[str, VideoRecord] = {}
+        index = Index()
         if old := existing_store(root, request):
             if old.fingerprint["derived_from"] and not fingerprint["derived_from"]:
                 raise StoreError(
@@ -59,25 +57,45 @@ def open_for_writing(
             verdict = judge(old.fingerprint, fingerprint)
             verdict.require_current(f"{root} holds tokens made otherwise", GO_BACK)
             request = replace(request, recipe=with_views_of(old.work.recipe, request.recipe))
-            videos = dict(old.header.videos)
+            videos, index = dict(old.header.videos), old.index
         for video in request.skipped_videos & videos.keys():
             videos[video] = videos[video].model_copy(update={"faulty": True})
-        actions: Facts = {}
-        for split, table in request.annotations.splits.items():
-            actions |= lineage.action_facts(split, table)
         work = Work(root, root, request, data_roots)
+        # The index comes first, so that after a kill no row of the annotations lacks a place.
+        _with_rows_for(index, request).write(work.store_path / INDEX_FILE)
         StoreHeader(
             fingerprint=fingerprint,
-            actions=actions,
             layout=layout,
             record=layout.dtype.descr,
             encoder_tokens=layout.encoder_tokens,
             videos=videos,
             own_settings=tuple(sorted(own_settings)),
         ).write(work.store_path / "zarr.json")
-        write_zarr_nodes(work.store_path, request, layout)
         work.save()
-        return TokenStore(work)
+        write_zarr_nodes(store := TokenStore(work))
+        return store
+
+
+def _with_rows_for(index: Index, request: Request) -> Index:
+    for split, actions in request.annotations.splits.items():
+        index = index.extended(split, EVALUATION, actions)
+    for split, view in request.arrays():
+        if view.kind == "scan":
+            index = index.extended(split, view, request.table(split, view))
+    return index
+
+
+def renew_metadata(root: Path) -> list[Path]:
+    """Bring a store's documents to today's format, and renew their spare copies.
+
+    Returns the descriptions for Zarr that were not as they should be.
+    """
+    with locked(lock_file(root, "store")):
+        store = TokenStore(Work.open(root))
+        store.index.write(store.path / INDEX_FILE)
+        store.header.model_copy(update={"actions": {}}).write(store.path / "zarr.json")
+        store.work.save()
+        return write_zarr_nodes(store)
 
 
 def with_views_of(old: Recipe, new: Recipe) -> Recipe:
@@ -134,18 +152,18 @@ def judge_sources(
     changed = {
         video: origin
         for video, origin in origins.items()
-        if video not in records or _content_id(records[video]) != origin.content_id
+        if video not in records or _source_of(records[video]) != origin.edition
     }
     with_clips = {clip.video_id for clip in store.stored_clips()} if changed else set()
     standings = {}
     for video, origin in changed.items():
         record = records.get(video)
         renewable = not record or record.faulty or video in redo or video not in with_clips
-        made_from = _content_id(record) if record else None
+        made_from = _source_of(record) if record else None
         if record and not record.origin and not renewable:
             # Clips from before sources were recorded are taken to come from the first one seen.
-            made_from = origin.content_id
-        verdict = judge({video: made_from}, {video: origin.content_id}, renewable)
+            made_from = origin.edition
+        verdict = judge({video: made_from}, {video: origin.edition}, renewable)
         standings[video] = verdict.standing
     return standings
 
@@ -162,8 +180,7 @@ def record_sources(
             if standing is Standing.CURRENT:
                 records[video] = records[video].model_copy(update={"origin": origin})
             elif standing is Standing.OUTDATED:
-                edition = lineage.digest(origin.content_id)
-                records[video] = VideoRecord(edition=edition, origin=origin)
+                records[video] = VideoRecord(edition=origin.edition, origin=origin)
     return [video for video, standing in standings.items() if standing is Standing.REFUSED]
 
 
@@ -186,8 +203,8 @@ def _remove_videos(store: TokenStore, videos: Collection[str]) -> None:
     remove_clips(store, [clip for clip in everything if clip.video_id in videos])
 
 
-def _content_id(record: VideoRecord) -> str | None:
-    return record.origin.content_id if record.origin else None
+def _source_of(record: VideoRecord) -> str | None:
+    return record.origin.edition if record.origin else None
 
 
 def remove_clips(store: TokenStore, clips: Collection[ClipId]) -> None:

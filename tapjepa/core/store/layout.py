@@ -8,13 +8,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tapjepa.core.arrays import Bytes
-from tapjepa.core.data.windows import SECOND_NS, ClipId
+from tapjepa.core.data.windows import SECOND_NS, ClipId, View
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import Pooling, Recipe
 
 PATCH_PIXELS = 16
 SLICE_FRAMES = 2
 CACHE_LINE_BYTES = 64
+ID_BYTES = 128
 
 
 class Group(NamedTuple):
@@ -138,7 +139,7 @@ class Layout:
         """The fields that let anyone audit a clip."""
         return np.dtype(
             [
-                ("narration_id", "S128"),
+                ("narration_id", f"S{ID_BYTES}"),
                 ("draw", "<i2"),
                 ("start_seconds", "<f8"),
                 ("gap_seconds", "<f8"),
@@ -161,16 +162,11 @@ class Layout:
         fields = (*identity, gap_seconds, frame_times, stand_in_frames, overflowed)
         return np.array([fields], self.provenance).view(np.uint8)
 
-    def is_record_of(self, record: np.void, clip: ClipId) -> bool:
-        """Whether a record names this clip, and so was not put in another's place."""
-        name = clip.action_id.encode()[: self.provenance["narration_id"].itemsize]
-        is_other_gap = clip.view.kind == "gap" and (
-            record["gap_seconds"] != clip.view.number / SECOND_NS
-        )
-        return (record["narration_id"], record["draw"]) == (
-            name,
-            clip.view.draw,
-        ) and not is_other_gap
+    def is_record_of(self, record: np.void, action_id: str, view: View) -> bool:
+        """Whether a record names this action and view, and so was not put in another's place."""
+        name = action_id.encode()[:ID_BYTES]
+        is_other_gap = view.kind == "gap" and record["gap_seconds"] != view.number / SECOND_NS
+        return (record["narration_id"], record["draw"]) == (name, view.draw) and not is_other_gap
 
     def buffer(self, clips: int) -> Bytes:
         """Room for records [clips, bytes], each starting on a cache line."""

@@ -4,9 +4,9 @@ A thing records its origin as named facts. Whoever uses it states the same facts
 and `judge` compares the two.
 
     thing      made from
-    store      the weights, the token settings, and each action's video and start
+    store      the weights and the token settings
     clips      their source video, whose content gives them an edition
-    probes     the store's facts, their own settings, the labels, and the editions trained on
+    probes     the store's facts, their own settings, the run's rows, and the editions trained on
     scores     their probes, and the editions that were scored
     compacted  the facts and the editions of the store that it was derived from
 """
@@ -18,7 +18,6 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from tapjepa.core.data.annotations import Actions, Split
-from tapjepa.core.data.windows import format_seconds
 from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.recipe import Recipe
 
@@ -144,15 +143,6 @@ def action_facts(split: Split, actions: Actions) -> Facts:
     """Which actions a split has, and where they start."""
     columns = "\n".join(actions.ids), "\n".join(actions.video_ids), actions.start_ns.tobytes()
     return {f"the {split} actions": digest(*columns)}
-
-
-def start_facts(actions: Actions, others: Actions) -> Facts:
-    """What `action_facts` stands for, spelt out for the ids of two tables."""
-    facts = {f"the start of {name}": "not listed" for name in others.ids}
-    rows = zip(actions.ids, actions.start_ns.tolist(), actions.video_ids, strict=True)
-    return facts | {
-        f"the start of {name}": f"{format_seconds(ns)} s in {v}" for name, ns, v in rows
-    }
 
 
 def label_facts(split: Split, actions: Actions) -> Facts:

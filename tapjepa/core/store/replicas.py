@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tapjepa.core.arrays import Ints, Logits
 from tapjepa.core.data.labels import FieldName
 from tapjepa.core.errors import DamageError
-from tapjepa.core.store import format1
+from tapjepa.core.store import old_formats
 from tapjepa.core.store.documents import Content, Document
 from tapjepa.core.store.lineage import Facts, Standing, Verdict, judge_overlap
 from tapjepa.core.system.files import checksum, file_checksum, replacing, write_bytes
@@ -143,7 +143,7 @@ class ReplicaFolder:
     def outcome(self) -> Outcome | None:
         """How training ended, or None if it has not."""
         path = self.path / "outcome.json"
-        return Outcome.read(path, format1.outcome) if Outcome.was_written(path) else None
+        return Outcome.read(path, old_formats.outcome) if Outcome.was_written(path) else None
 
     def status(self) -> Status:
         """Whether training is over, and how it went."""

@@ -8,7 +8,7 @@ import numpy as np
 from tapjepa.core.arrays import Mask
 from tapjepa.core.data.annotations import Actions, Annotations, Split, dataset_classes
 from tapjepa.core.data.holdout import holdout_rows, holdout_split
-from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
+from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids, distinct_clips
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import Recipe
 
@@ -50,23 +50,23 @@ class Request:
             yield from ((split, view) for view in views)
 
     def table(self, split: Split, view: View) -> Actions:
-        """The rows of an array: the split's actions, or the points of its scan."""
-        actions = self.annotations.split(split)
-        if view.kind == "scan":
-            return self.recipe.window.scan_points(actions, view.number)
-        return actions
+        """What a split has clips of in a view."""
+        return self.recipe.window.table(self.annotations.split(split), view)
+
+    def clips_of(self, split: Split, view: View, first_frame_ns: Mapping[str, int]) -> list[ClipId]:
+        """The clips that a split's rows want in one view."""
+        table = self.table(split, view)
+        rows = self.usable(table, view, first_frame_ns)
+        if split == "train" and view.kind in ("gap", "scan"):
+            held = holdout_rows(self.annotations, self.recipe.train.holdout)
+            rows &= table.in_videos(self.annotations.split(split).take(held).video_ids)
+        return clip_ids(view, table, np.flatnonzero(rows).tolist())
 
     def clips(self, first_frame_ns: Mapping[str, int]) -> list[ClipId]:
         """Every clip that is wanted, given when the videos that start late show a first frame."""
-        wanted = []
-        for split, view in self.arrays():
-            table = self.table(split, view)
-            rows = self.usable(table, view, first_frame_ns)
-            if split == "train" and view.kind in ("gap", "scan"):
-                held = holdout_rows(self.annotations, self.recipe.train.holdout)
-                rows &= table.in_videos(self.annotations.split(split).take(held).video_ids)
-            wanted += clip_ids(split, view, table, np.flatnonzero(rows).tolist())
-        return wanted
+        return distinct_clips(
+            clip for array in self.arrays() for clip in self.clips_of(*array, first_frame_ns)
+        )
 
     def usable(self, table: Actions, view: View, first_frame_ns: Mapping[str, int]) -> Mask:
         """Whether each row has a clip in a view: it has a legal frame, and is not skipped."""

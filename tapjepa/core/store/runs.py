@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import compress, product
@@ -11,15 +11,17 @@ from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import orjson
+from pydantic import Field
 
 from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Annotations, Split
-from tapjepa.core.data.holdout import holdout_rows, holdout_split, videos_also_in_train
+from tapjepa.core.data.edits import describe_edits
+from tapjepa.core.data.holdout import copies_of, holdout_rows, holdout_split, videos_also_in_train
 from tapjepa.core.data.labels import Classes
 from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
 from tapjepa.core.errors import StoreError, TapJepaError, first_few
 from tapjepa.core.recipe import Recipe
-from tapjepa.core.store import format1, lineage
+from tapjepa.core.store import lineage, old_formats, run_rows
 from tapjepa.core.store.documents import Document
 from tapjepa.core.store.lineage import Facts, judge_overlap
 from tapjepa.core.store.replicas import ReplicaFolder, ScoreFile
@@ -57,6 +59,8 @@ class RunDocument(Document, frozen=True):
     left_out_videos: list[str]
     """Those that were skipped when training began. They stay out, even if extracted later."""
     origin: Facts
+    copied_videos: list[str] = Field(default_factory=list)
+    """Scored videos that have the content of one that is trained on."""
     imported: bool = False
     """The run is another model's scores, and has no probes."""
     has_ledgers: bool = True
@@ -70,6 +74,10 @@ class Run:
     store: TokenStore | None
     folder: Path
     stored: RunDocument
+    recorded: Annotations
+    """The train and validation rows, exactly as they were when the run began."""
+    annotations: Annotations
+    """The same rows with today's labels, and today's test split; all in the run's class numbers."""
 
     @property
     def name(self) -> str:
@@ -98,25 +106,44 @@ class Run:
             others = first_few(work.run_names())
             advice = f"{work.root} has {others}. Name one with --run, or run" if others else "Run"
             raise StoreError(f"There is no run in {folder}. {advice} `tapjepa train-probes`.")
-        upgrade = partial(format1.run, request=work.request, name=folder.name)
-        stored = RunDocument.read(folder / "run.json", upgrade)
-        store = TokenStore(work) if has_store(work.store_path) else None
-        made_from, now = dict(stored.origin), facts_now(work, None if stored.imported else store)
-        for field, counts in stored.classes.annotated.counts.items():
-            # A dataset may gain classes, but every class of the run must keep a name.
-            fact, named = (
-                f"the number of {field} classes",
-                work.annotations.space.names.get(field, []),
-            )
-            made_from[fact], now[fact] = len(counts), min(len(counts), len(named))
-        judge_overlap(made_from, now).require_current(
-            f"Run {folder.name} is stale",
-            "Name a new run with --run, or go back to what this one was made from.",
+        stored = RunDocument.read(
+            folder / "run.json",
+            lambda old: old_formats.run(old, work.former_request(), folder.name),
         )
-        return cls(work, store, folder, stored)
+        store = TokenStore(work) if has_store(work.store_path) else None
+        rows = run_rows.open_rows(work, folder, stored.origin, stored.classes)
+        run = cls(work, store, folder, stored, *rows)
+        run._require_current()
+        return run
+
+    def _require_current(self) -> None:
+        changes = run_rows.relabelled(
+            self.recorded, self.annotations, self.training_rows, self.recipe.history.enabled
+        )
+        if self.store and not self.stored.imported:
+            now = self.store.fingerprint | self._clip_facts(self.recorded.video_ids)
+            changes += judge_overlap(self.stored.origin, now).changes
+        run_rows.require_unchanged(self.name, changes)
+
+    def _clip_facts(self, video_ids: Iterable[str]) -> Facts:
+        """A store that was made anew knows nothing of the videos that had left the dataset."""
+        editions = self.store.editions(video_ids) if self.store else {}
+        listed = self.work.annotations.video_ids if None in editions.values() else ()
+        return lineage.clip_facts({v: e for v, e in editions.items() if e or v in listed})
+
+    def newer_data_note(self) -> str | None:
+        """What to tell the user if train or validation has changed since the run began."""
+        today = run_rows.without_test(self.work.annotations)
+        if not (edits := describe_edits(self.recorded, today)):
+            return None
+        return (
+            f"Newer data exists than run {self.name} was made from: {edits}. The run keeps its own "
+            "rows. To train on today's, name a new run with --run."
+        )
 
     def save(self) -> None:
         """Write the run in today's format. run.json comes last, so a kill loses nothing."""
+        run_rows.save_rows(self.folder, self.recorded, is_new=not self.exists(self.folder))
         if not self.stored.has_ledgers:
             for replica in map(self.replica, self.replica_numbers):
                 replica.commit()
@@ -138,8 +165,8 @@ class Run:
         """A replica's files, as they are now."""
         unlisted = None
         if not self.stored.has_ledgers:
-            parts = {str(part): (self.split_of(part), self.table(part)) for part in (HOLDOUT, TEST)}
-            unlisted = partial(format1.ledger, parts=parts, request=self.work.request)
+            request = self.work.former_request()
+            unlisted = partial(old_formats.ledger, holdout_rows=self.holdout_rows, request=request)
         origin = self._training_facts | {"the replica's number": number}
         return ReplicaFolder(self.folder / f"replica{number}", origin, unlisted)
 
@@ -178,55 +205,70 @@ class Run:
 
     @cached_property
     def videos_also_trained_on(self) -> set[str]:
-        """Scored videos that have other actions in train. They never count as held out."""
-        shared = videos_also_in_train(self.work.annotations, self.stored.holdout_split)
-        return shared.intersection(self.table(HOLDOUT).video_ids)
+        """Scored videos that the run trained on, or on a copy of. They never count as held out."""
+        return self._shared_videos.intersection(self.table(HOLDOUT).video_ids)
+
+    @cached_property
+    def _shared_videos(self) -> set[str]:
+        shared = videos_also_in_train(self.annotations, self.stored.holdout_split)
+        return shared.union(self.stored.copied_videos)
 
     def shared_videos_note(self) -> str | None:
         """What to tell the user if train and validation have a video in common."""
-        shared = videos_also_in_train(self.work.annotations, self.stored.holdout_split)
-        if not shared:
-            return None
-        return (
-            "A video that is trained on is never held out, and these have rows in both train and "
-            f"validation: {first_few(sorted(shared))}."
-        )
+        copies, notes = self.stored.copied_videos, []
+        if shared := sorted(self._shared_videos.difference(copies)):
+            notes.append(f"these have rows in both train and validation: {first_few(shared)}")
+        if copies:
+            notes.append(f"these are copies of training videos: {first_few(copies)}")
+        lead = "A video that is trained on is never held out"
+        return f"{lead}, and {'; and '.join(notes)}." if notes else None
 
     @cached_property
     def training_rows(self) -> dict[Split, Ints]:
         """The rows of each split that the run trains on."""
         stored = self.stored
         return _training_rows(
-            self.work.annotations,
+            self.annotations,
             stored.holdout_split,
             self.holdout_rows,
             stored.trained_on_validation,
         )
 
+    @cached_property
+    def trained(self) -> Actions:
+        """The actions that the run trains on."""
+        rows = self.training_rows.items()
+        return Actions.joined([self.annotations.split(split).take(some) for split, some in rows])
+
+    def training_clips(self, view: View, store: TokenStore) -> list[ClipId]:
+        """The clips of those actions in one view."""
+        usable = self.recipe.window.has_frame(self.trained, view, store.first_frame_ns)
+        usable &= ~self.trained.in_videos(self.stored.left_out_videos)
+        return clip_ids(view, self.trained, np.flatnonzero(usable).tolist())
+
+    @property
+    def parts(self) -> list[Part]:
+        """What the run scores at its own gap: the hold-out, any test split, and their scans."""
+        parts = [HOLDOUT, TEST] if "test" in self.annotations.splits else [HOLDOUT]
+        scan = self.recipe.scan
+        return parts + ([Part(part.rows, scan) for part in parts] if scan else [])
+
     def split_of(self, part: Part) -> Split:
         """The split that a part's rows are in."""
         return "test" if part.rows == "test" else self.stored.holdout_split
 
-    def rows_of(self, part: Part) -> Ints:
-        """For each row of a part's scores, its row in the store."""
-        everything = self.work.request.table(self.split_of(part), part.view)
-        if part.rows == "test":
-            return np.arange(len(everything))
-        if part.view.kind == "scan":
-            return np.flatnonzero(everything.in_videos(self.table(HOLDOUT).video_ids))
-        return self.holdout_rows
-
     def table(self, part: Part) -> Actions:
         """The actions, or the points of the scan, that are the rows of a part's scores."""
-        return self.work.request.table(self.split_of(part), part.view).take(self.rows_of(part))
+        actions = self.annotations.split(self.split_of(part))
+        if part.rows == "holdout":
+            actions = actions.take(self.holdout_rows)
+        return self.recipe.window.table(actions, part.view)
 
-    def clips_of(self, part: Part, store: TokenStore) -> dict[int, ClipId]:
-        """The clips that a part needs, by their row in its scores."""
-        split, request, rows = self.split_of(part), self.work.request, self.rows_of(part)
-        everything = request.table(split, part.view)
-        places = np.flatnonzero(request.usable(everything, part.view, store.first_frame_ns)[rows])
-        clips = clip_ids(split, part.view, everything, rows[places].tolist())
-        return dict(zip(places.tolist(), clips, strict=True))
+    def clips_of(self, part: Part, store: TokenStore) -> list[ClipId]:
+        """The clips that a part needs, each with its row in the part's scores."""
+        table = self.table(part)
+        usable = self.work.request.usable(table, part.view, store.first_frame_ns)
+        return clip_ids(part.view, table, np.flatnonzero(usable).tolist())
 
     @property
     def scored_gaps(self) -> list[View]:
@@ -238,10 +280,10 @@ class Run:
     def origin_of(self, part: Part) -> Facts:
         """What a part's scores would be made from now."""
         split, table = self.split_of(part), self.table(part)
-        facts = lineage.action_facts(split, self.work.annotations.split(split))
-        if self.store and not self.stored.imported:
+        facts = lineage.action_facts(split, self.annotations.split(split))
+        if not self.stored.imported:
             legal = table.take(np.flatnonzero(self.recipe.window.has_frame(table, part.view, {})))
-            facts |= lineage.clip_facts(self.store.editions(legal.video_ids))
+            facts |= self._clip_facts(legal.video_ids)
         return facts
 
     def scores(self, replica: int, epoch: int, part: Part) -> ScoreFile:
@@ -276,12 +318,8 @@ def describe_run(
     ]
     labels = {f: np.concatenate([t.annotated[f] for t in trained]) for f in annotations.space.names}
 
-    origin: Facts = {}
-    for name in ("train", "validation"):
-        if actions := annotations.splits.get(name):
-            origin |= lineage.action_facts(name, actions) | lineage.label_facts(name, actions)
-            if recipe.history.enabled and (name == "train" or on_validation):
-                origin |= lineage.stop_facts(name, actions)
+    recorded = run_rows.without_test(annotations)
+    origin = run_rows.facts_of(recorded)
     if store:
         videos: set[str] = set()
         for actions, view in product(trained, set(views)):
@@ -295,8 +333,13 @@ def describe_run(
         trained_on_validation=on_validation,
         left_out_videos=sorted(work.request.skipped_videos),
         origin=origin,
+        copied_videos=copies_of(
+            {video for actions in trained for video in actions.video_ids},
+            annotations.split(split).take(held).video_ids,
+            store.content_ids if store else {},
+        ),
     )
-    return Run(work, store, folder, stored)
+    return Run(work, store, folder, stored, recorded, annotations)
 
 
 def _training_rows(
@@ -305,18 +348,6 @@ def _training_rows(
     splits: list[Split] = ["train", "validation"] if on_validation else ["train"]
     rows = {split: np.arange(len(annotations.split(split))) for split in splits}
     return {s: np.delete(some, held) if s == held_from else some for s, some in rows.items()}
-
-
-def facts_now(work: Work, store: TokenStore | None) -> Facts:
-    """Everything in a work folder that a run's probes can have been made from."""
-    facts: Facts = {}
-    for split in ("train", "validation"):
-        actions = work.annotations.split(split)
-        facts |= lineage.action_facts(split, actions)
-        facts |= lineage.label_facts(split, actions) | lineage.stop_facts(split, actions)
-    if store:
-        facts |= store.fingerprint | lineage.clip_facts(store.editions(work.annotations.video_ids))
-    return facts
 
 
 def open_runs(work_root: Path, names: Sequence[str]) -> list[Run]:

@@ -1,25 +1,27 @@
-"""The token store: Zarr v3, one array for each split and view, one chunk for each clip.
+"""The token store: Zarr v3, one array for each shelf and view, one chunk for each clip.
 
 A clip is done exactly when its chunk exists, because a chunk gets its name only once its bytes
-are on disk. So there is no index that could disagree with the data.
+are on disk. The index says only where a chunk would be, so it cannot disagree with the data.
 """
 
 import errno
+import io
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from numcodecs import CRC32C, Zstd
 
 from tapjepa.core.arrays import Bytes
-from tapjepa.core.data.annotations import Split
-from tapjepa.core.data.windows import ClipId, View, clip_ids
+from tapjepa.core.data.annotations import SPLITS, Split
+from tapjepa.core.data.windows import SECOND_NS, ClipId, View
 from tapjepa.core.errors import DamageError, StoreError, first_few
-from tapjepa.core.store import format1, lineage
+from tapjepa.core.store import lineage, old_formats
 from tapjepa.core.store.header import StoreHeader
+from tapjepa.core.store.index import INDEX_FILE, Index, Place
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.files import READ_BYTES, replacing
@@ -48,16 +50,21 @@ class TokenStore:
         if not has_store(self.path):
             raise StoreError(f"{self.work.home} has no tokens. Run `tapjepa extract` first.")
         request = self.work.request
-        upgrade = partial(format1.store_header, request=request)
+        upgrade = partial(old_formats.store_header, request=request)
         header = StoreHeader.read(self.path / "zarr.json", upgrade)
         now = lineage.token_settings(request.recipe)
-        for split, actions in request.annotations.splits.items():
-            now |= lineage.action_facts(split, actions)
-        lineage.judge_overlap(header.fingerprint | header.actions, now).require_current(
+        lineage.judge_overlap(header.fingerprint, now).require_current(
             f"{self.path} holds tokens made otherwise",
             "Go back to what it was made with, or use a new work folder.",
         )
         return header
+
+    @cached_property
+    def index(self) -> Index:
+        """Where each clip is. It is read when it is first needed."""
+        if self.header.actions and not Index.was_written(self.path / INDEX_FILE):
+            return old_formats.index(self.header, self.work.former_request(), list(self.arrays()))
+        return Index.read(self.path / INDEX_FILE)
 
     @property
     def repair_command(self) -> str:
@@ -71,6 +78,12 @@ class TokenStore:
         records = self.header.videos.items()
         return {video: record.first_frame_ns for video, record in records if record.first_frame_ns}
 
+    @property
+    def content_ids(self) -> dict[str, str]:
+        """The identity of each video's source, where it is known."""
+        records = self.header.videos.items()
+        return {video: record.origin.content_id for video, record in records if record.origin}
+
     def editions(self, video_ids: Iterable[str]) -> dict[str, str | None]:
         """The edition of each video's clips, as `lineage.clip_facts` takes them."""
         known = {video: record.edition for video, record in self.header.videos.items()}
@@ -78,8 +91,17 @@ class TokenStore:
         return {video: known.get(video) for video in sorted(set(video_ids))}
 
     def chunk_path(self, clip: ClipId) -> Path:
-        """The file of a clip."""
-        return self.path.joinpath(clip.split, clip.view.name, f"c.{clip.row}.0")
+        """The file in a clip's own row, to which it is written."""
+        return Path(self._file(self.index.places(clip)[0], clip.view))
+
+    def find(self, clip: ClipId) -> Place | None:
+        """The row that holds a clip, which may be that of another action with the same key."""
+        places = self.index.places(clip)
+        return next((p for p in places if Path(self._file(p, clip.view)).exists()), None)
+
+    def _file(self, place: Place, view: View) -> str:
+        # A Path would take as long to make as a small clip takes to read.
+        return f"{self.path}/{place.shelf}/{view.name}/c.{place.row}.0"
 
     def set_aside_path(self, clip: ClipId) -> Path:
         """Where a clip's file is kept once it has been found damaged."""
@@ -87,30 +109,38 @@ class TokenStore:
 
     def arrays(self) -> Iterator[tuple[Split, View]]:
         """Every array on disk, whether or not the recipe still asks for it."""
-        for split in self.work.annotations.splits:
+        for split in SPLITS:
             for folder in sorted(self.path.glob(f"{split}/*/")):
                 if view := View.named(folder.name):
                     yield split, view
 
-    def stored_rows(self, split: Split, view: View, ending: str = "") -> set[int]:
-        """The rows of an array that have a chunk; or, with SET_ASIDE, a damaged one."""
-        folder, pattern = self.path / split / view.name, re.compile(rf"c\.(\d+)\.0{ending}")
-        names = [entry.name for entry in os.scandir(folder)] if folder.is_dir() else []
-        return {int(match[1]) for match in map(pattern.fullmatch, names) if match}
+    def _stored_rows(self, shelf: Split, view: View, ending: str = "") -> set[int]:
+        folder = self.path / shelf / view.name
+        names = "\n".join(entry.name for entry in os.scandir(folder)) if folder.is_dir() else ""
+        return set(map(int, re.findall(rf"^c\.(\d+)\.0{ending}$", names, re.MULTILINE)))
 
     def stored_clips(self, ending: str = "") -> list[ClipId]:
-        """Every clip on disk; or, with SET_ASIDE, every damaged one."""
+        """Every clip on disk, wanted or not; or, with SET_ASIDE, every damaged one."""
         clips = []
-        for split, view in self.arrays():
-            table = self.work.request.table(split, view)
-            rows = self.stored_rows(split, view, ending).intersection(range(len(table)))
-            clips += clip_ids(split, view, table, sorted(rows))
+        for name, view in self.arrays():
+            shelf = self.index.shelf(name, view)
+            clips += [
+                ClipId(view, row, shelf.ids[row], shelf.video_ids[row], shelf.start_ns[row])
+                for row in sorted(self._stored_rows(name, view, ending))
+                if row < len(shelf.ids)
+            ]
         return clips
 
     def lacking(self, clips: Iterable[ClipId]) -> list[ClipId]:
         """Those of these clips that are not stored."""
-        stored_rows = cache(self.stored_rows)
-        return [clip for clip in clips if clip.row not in stored_rows(clip.split, clip.view)]
+        stored_rows, places_of, lacking = cache(self._stored_rows), self.index.places, []
+        for clip in clips:
+            for place in places_of(clip):
+                if place.row in stored_rows(place.shelf, clip.view):
+                    break
+            else:
+                lacking.append(clip)
+        return lacking
 
     def pending(self, request: Request) -> list[ClipId]:
         """The clips that a request wants and the store lacks."""
@@ -124,7 +154,7 @@ class TokenStore:
             raise StoreError(
                 f"{self.path} is incomplete: {len(missing):,} clips are missing or marked as "
                 f"damaged, from {videos}, in the views {views}. Run {self.repair_command} with "
-                "settings that ask for them."
+                "the rows and settings that ask for them."
             )
 
     def reading_threads(self) -> int:
@@ -144,21 +174,26 @@ class TokenStore:
 
     def read_into(self, clip: ClipId, row: Bytes) -> None:
         """Fill one row of a buffer with a clip whose checksum and identity are right."""
-        try:
-            intact = self.read_chunk(self.chunk_path(clip), row)
-        except FileNotFoundError:
-            raise StoreError(f"{self.path} lacks {clip}. Run {self.repair_command}.") from None
-        if not (intact and self.layout.is_record_of(self.layout.record(row), clip)):
+        for place in self.index.places(clip):
+            try:
+                intact = self.read_chunk(self._file(place, clip.view), row)
+            except FileNotFoundError:
+                continue
+            record = self.layout.record(row)
+            is_named = self.layout.is_record_of(record, place.action_id, clip.view)
+            if intact and is_named and record["start_seconds"] == clip.start_ns / SECOND_NS:
+                return
             raise DamageError(
                 f"{clip} is damaged in {self.path}. Run `tapjepa verify`, then "
                 f"{self.repair_command}."
             )
+        raise StoreError(f"{self.path} lacks {clip}. Run {self.repair_command}.")
 
-    def read_chunk(self, path: Path, row: Bytes) -> bool:
+    def read_chunk(self, path: str | Path, row: Bytes) -> bool:
         """Read a chunk's record into a row, and tell whether its size and checksum are right."""
         record = row[: self.layout.dtype.itemsize]
         try:
-            with path.open("rb", buffering=0) as file:
+            with io.FileIO(path) as file:
                 size = os.fstat(file.fileno()).st_size - CHECKSUM_BYTES
                 payload = np.empty(max(size, 0), np.uint8) if self._zstd else record
                 checksum = 0

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from tapjepa.core.data.annotations import Annotations
 from tapjepa.core.errors import StoreError, TapJepaError
 from tapjepa.core.recipe import Recipe
-from tapjepa.core.store import format1
+from tapjepa.core.store import old_formats
 from tapjepa.core.store.documents import Document
 from tapjepa.core.store.request import Request
 
@@ -92,10 +92,8 @@ class Work:
             if home != root:
                 advice = "If it has moved, give its place to `tapjepa train-probes --store`."
             raise StoreError(f"{home} is not a work folder. {advice}")
-        stored = WorkDocument.read(home / "work.json", format1.work)
-        upgrade = partial(format1.annotations, store=home / STORE_NAME)
-        annotations = AnnotationsDocument.read(home / "annotations.json", upgrade).annotations
-        request = Request(stored.recipe, annotations, frozenset(stored.skipped_videos))
+        stored = WorkDocument.read(home / "work.json", old_formats.work)
+        request = Request(stored.recipe, _annotations_in(home), frozenset(stored.skipped_videos))
         return cls(root, home, request, stored.data_roots)
 
     @classmethod
@@ -109,8 +107,18 @@ class Work:
         LinkDocument(store=lender.home.resolve()).write(root / "link.json")
         return replace(lender, root=root)
 
+    def former_request(self) -> Request:
+        """The request with the annotations that stores and runs of formats 1 and 2 refer to."""
+        path = self.home / old_formats.FORMER_ANNOTATIONS
+        if not AnnotationsDocument.was_written(path):
+            return self.request
+        return replace(self.request, annotations=AnnotationsDocument.read(path).annotations)
+
     def save(self) -> None:
         """Write the folder's two documents. work.json comes last, and marks it as whole."""
+        if Work.exists(self.root) and old_formats.is_old(self.root / "annotations.json"):
+            former = AnnotationsDocument(annotations=_annotations_in(self.root))
+            former.write(self.root / old_formats.FORMER_ANNOTATIONS)
         AnnotationsDocument(annotations=self.annotations).write(self.root / "annotations.json")
         WorkDocument(
             recipe=self.recipe,
@@ -128,6 +136,11 @@ class Work:
         """The names of the runs, finished or not."""
         folders = sorted(self.root.glob("runs/[!.]*/"))
         return [f.name for f in folders if any(f.glob("*run.json*")) or any(f.glob("replica*"))]
+
+
+def _annotations_in(home: Path) -> Annotations:
+    upgrade = partial(old_formats.annotations, store=home / STORE_NAME)
+    return AnnotationsDocument.read(home / "annotations.json", upgrade).annotations
 
 
 def lock_file(root: Path, name: str) -> Path:

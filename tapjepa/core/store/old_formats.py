@@ -1,15 +1,20 @@
-"""Reading what format 1 stored. Nothing else knows that format.
+"""Reading what formats 1 and 2 stored.
 
-Each function turns a document's content into today's, in memory, so a read-only folder opens
-too. The commands that write to a folder then save it, one whole file at a time. Chunks, probes,
-scores and training states are the same in both formats, and are never rewritten.
+All of it happens in memory, so a read-only folder opens too. The commands that write to a folder
+then save it, one whole file at a time. Chunks, probes, scores and training states are the same in
+every format, and are never rewritten.
 
-Format 1 had no checksums, but it stated most things twice. The two are compared here.
+Format 2's documents are valid today. But its stores had no index, and its runs did not record their
+rows: both meant the folder's annotations, which could not change. So a folder keeps a copy of those
+when it is upgraded, also for the runs of borrowers, which it cannot see.
+
+Format 1's documents are turned into today's here. They had no checksums, but they stated most
+things twice, and the two are compared.
 """
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,20 +22,46 @@ import numpy as np
 import orjson
 from pydantic import BaseModel
 
+from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions, Split, VideoInfo
 from tapjepa.core.data.labels import Classes, FieldName
-from tapjepa.core.data.windows import EVALUATION
+from tapjepa.core.data.windows import EVALUATION, View
 from tapjepa.core.errors import StoreError
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage
-from tapjepa.core.store.documents import Content
+from tapjepa.core.store.documents import FORMAT, Content
+from tapjepa.core.store.header import StoreHeader
+from tapjepa.core.store.index import Index
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.request import Request
 
+FORMER_ANNOTATIONS = "annotations.format2.json"
 EDITION = lineage.digest("format 1")
 """Of every clip that format 1 stored."""
 CONSTANTS = {"clip.fps": 8.0, "clip.gap": 1.0, "cache.flip": True}
 """What is now a setting. These are the defaults."""
+
+
+def is_old(document: Path) -> bool:
+    """Whether there is a document, and an earlier release wrote it."""
+    return document.exists() and orjson.loads(document.read_bytes()).get("format") != FORMAT
+
+
+def index(header: StoreHeader, request: Request, arrays: Iterable[tuple[Split, View]]) -> Index:
+    """The index that a store lacked: its rows were those of each split, in their order."""
+    found, now = Index(), lineage.Facts()
+    for split, actions in request.annotations.splits.items():
+        found = found.with_shelf(split, EVALUATION, actions.row_keys)
+        now |= lineage.action_facts(split, actions)
+    lineage.judge(header.actions, {fact: now.get(fact) for fact in header.actions}).require_current(
+        "The store holds tokens made otherwise",
+        "Go back to the annotations that it was made with for one `tapjepa extract`. After that "
+        "they may change.",
+    )
+    for split, view in arrays:
+        if view.kind == "scan":
+            found = found.with_shelf(split, view, request.table(split, view).row_keys)
+    return found
 
 
 class _Part(BaseModel, extra="forbid"):
@@ -223,12 +254,16 @@ def outcome(content: Content) -> Content:
     return content
 
 
-def ledger(folder: Path, parts: Mapping[str, tuple[Split, Actions]], request: Request) -> Content:
-    """The files.json that a replica lacked, given each part's split and rows.
+def ledger(folder: Path, holdout_rows: Ints, request: Request) -> Content:
+    """The files.json that a replica lacked.
 
     A video that has a legal frame and no scores must have been skipped. Where only some epochs
     were scored again after it arrived, the others are left out.
     """
+    parts: dict[str, tuple[Split, Actions]] = {
+        "holdout": ("validation", request.annotations.split("validation").take(holdout_rows)),
+        "test": ("test", request.annotations.split("test")),
+    }
     names = sorted(path.name for path in folder.glob("epoch*.safetensors"))
     scored_from = {}
     for part, (split, table) in parts.items():

@@ -1,0 +1,124 @@
+"""The rows that a run was made from, which it keeps however the annotations are edited."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from tapjepa.core.arrays import Ints
+from tapjepa.core.data.annotations import SPLITS, Annotations, Split
+from tapjepa.core.data.edits import corrected, in_numbering_of
+from tapjepa.core.data.labels import Classes
+from tapjepa.core.errors import StoreError, first_few
+from tapjepa.core.store import lineage
+from tapjepa.core.store.documents import Document
+from tapjepa.core.store.lineage import Facts, judge_overlap
+from tapjepa.core.store.work import Work
+
+ROWS_FILE = "rows.json"
+
+
+class RowsDocument(Document, frozen=True):
+    """rows.json: train and validation as they were when a run began."""
+
+    if_lost: ClassVar[str] = "Go back to the annotations that the run was made from, and delete it."
+
+    annotations: Annotations
+
+
+def without_test(annotations: Annotations) -> Annotations:
+    """What a run records. Its test scores always follow today's test split."""
+    splits = dict(annotations.splits)
+    splits.pop("test", None)
+    return replace(annotations, splits=splits)
+
+
+def facts_of(annotations: Annotations) -> Facts:
+    """The digests by which a run knows its rows."""
+    facts: Facts = {}
+    for split, actions in without_test(annotations).splits.items():
+        facts |= lineage.action_facts(split, actions) | lineage.label_facts(split, actions)
+        facts |= lineage.stop_facts(split, actions)
+    return facts
+
+
+def save_rows(folder: Path, recorded: Annotations, is_new: bool) -> None:
+    """A run that has recorded its rows keeps that record, and only its spare copy is renewed."""
+    path = folder / ROWS_FILE
+    is_recorded = RowsDocument.was_written(path) and not is_new
+    (RowsDocument.read(path) if is_recorded else RowsDocument(annotations=recorded)).write(path)
+
+
+def open_rows(
+    work: Work, folder: Path, origin: Facts, classes: Classes
+) -> tuple[Annotations, Annotations]:
+    """A run's rows as they were; and with today's labels, class names and test split.
+
+    Until the folder's annotations are edited they serve as both, and no other file is read.
+    """
+    today = work.annotations
+    if not _differences(origin, classes, today):
+        return _own_splits(today, origin), _with_test(_own_splits(today, origin), today)
+    if RowsDocument.was_written(folder / ROWS_FILE):
+        recorded = RowsDocument.read(folder / ROWS_FILE).annotations
+    else:
+        recorded = work.former_request().annotations
+    require_unchanged(folder.name, _differences(origin, classes, recorded))
+    if recorded.space.fields != today.space.fields:
+        require_unchanged(folder.name, ["the labels have other fields"])
+    recorded = _own_splits(recorded, origin)
+    today = in_numbering_of(recorded, today)
+    splits = {split: corrected(rows, recorded, today) for split, rows in recorded.splits.items()}
+    return recorded, _with_test(replace(today, splits=splits), today)
+
+
+def relabelled(
+    recorded: Annotations, now: Annotations, trained: dict[Split, Ints], with_stops: bool
+) -> list[str]:
+    """How what the probes learnt from has been corrected since. Only history reads stop times."""
+    changes = []
+    for split, rows in trained.items():
+        old, new = recorded.split(split), now.split(split)
+        columns = {"labels": (list(old.annotated.values()), list(new.annotated.values()))}
+        if with_stops:
+            columns["stop times"] = [old.stop_ns], [new.stop_ns]
+        for name, (before, after) in columns.items():
+            differs = np.flatnonzero(np.not_equal(before, after).any(axis=0))
+            if ids := [old.ids[row] for row in np.intersect1d(rows, differs)]:
+                changes.append(f"the {split} {name} changed ({first_few(ids, most=3)})")
+    return changes
+
+
+def require_unchanged(name: str, changes: list[str]) -> None:
+    """Refuse a run as stale, if there is any reason to."""
+    if changes:
+        raise StoreError(
+            f"Run {name} is stale: {first_few(changes, '; ')}. Name a new run with --run, or go "
+            "back to what this one was made from."
+        )
+
+
+def _differences(origin: Facts, classes: Classes, annotations: Annotations) -> list[str]:
+    """Why these are not a run's rows. Every class of the run must have a name among them."""
+    both = {split: annotations.split(split) for split in SPLITS}
+    changes = judge_overlap(origin, facts_of(replace(annotations, splits=both))).changes
+    for field, counts in classes.annotated.counts.items():
+        if len(annotations.space.names.get(field, [])) < len(counts):
+            changes.append(f"there are fewer {field} classes")
+    return changes
+
+
+def _own_splits(annotations: Annotations, origin: Facts) -> Annotations:
+    """Without a split that was added after the run began."""
+    splits = {
+        split: actions
+        for split, actions in annotations.splits.items()
+        if lineage.action_facts(split, actions).keys() <= origin.keys()
+    }
+    return replace(annotations, splits=splits)
+
+
+def _with_test(own: Annotations, today: Annotations) -> Annotations:
+    test = {split: rows for split, rows in today.splits.items() if split == "test"}
+    return replace(own, splits=own.splits | test)
