@@ -81,5 +81,4 @@ def measure(setup: Setup) -> list[Row]:
             "edit, GB": cost.peak_gb,
             "clips made": made,
         }
-    shutil.rmtree(folder)
     return rows

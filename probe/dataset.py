@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from tapjepa.core.data.annotations import Actions, Split, dataset_classes
 from tapjepa.core.data.holdout import copies_of, holdout_rows, holdout_split, videos_also_in_train
 from tapjepa.core.data.labels import FieldName
-from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids
+from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids, each_clip
 from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.nn.codec import decode
 from tapjepa.core.store.tokens import TokenStore
@@ -45,7 +45,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
         self._rows = rows[np.logical_or.reduce(list(usable.values()))[rows]]
         self._usable = usable
         for view, mask in usable.items():
-            wanted = clip_ids(view, actions, rows[mask[rows]].tolist())
+            wanted = each_clip(view, actions, rows[mask[rows]].tolist())
             store.require_complete(store.lacking(wanted))
         # In shared memory, so that a DataLoader's persistent workers see it change.
         self._view_number = torch.zeros((), dtype=torch.int64).share_memory_()
@@ -56,7 +56,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
             _note_trained_videos(store, trained, actions.take(rows))
         self.classes = dataset_classes(annotations, trained)
         self.space, self.fields = annotations.space, annotations.space.fields
-        self.ids = [actions.ids[row] for row in self._rows]
+        self.ids = [actions.ids[row] for row in self._rows.tolist()]
         self.labels = {field: np.full(len(self), NO_LABEL) for field in self.fields} | {
             field: self.classes.columns(field, labels[self._rows])
             for field, labels in actions.labels.items()

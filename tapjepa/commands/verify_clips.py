@@ -53,7 +53,7 @@ def _findings(store: TokenStore, set_aside: bool, clips: Sequence[ClipId]) -> li
         path = store.set_aside_path(clip) if set_aside else store.chunk_path(clip)
         if not store.read_chunk(path, row):
             findings.append(Finding.METADATA if _has_right_checksum(path) else Finding.DAMAGED)
-        elif not store.layout.is_record_of(record, clip.action_id, clip.view):
+        elif store.layout.start_in(row, clip.action_id, clip.view) is None:
             findings.append(Finding.DAMAGED)
         else:
             findings.append(_judge_times(record, clip, window))

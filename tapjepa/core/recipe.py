@@ -44,6 +44,7 @@ def _as_list(value: object) -> object:
 _listed = BeforeValidator(_as_list)
 Weights = Annotated[tuple[Annotated[float, Field(ge=0, le=1e9)], ...], _listed]
 Gap = Annotated[float, Field(ge=0.001, le=60)]
+Level = Annotated[int, Field(ge=0, le=5)]
 TokenBudget = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 
 
@@ -92,7 +93,8 @@ class CacheSettings(Section, frozen=True):
     draws: int = Field(2, ge=0, le=100)
     flip: bool = True
     bits: Literal[1, 2, 4, 8, 16] = 8
-    max_tokens: TokenBudget = 0
+    max_tokens: Level = Annotated[int, Field(ge=0, le=5)]
+TokenBudget = 0
     pooling: Pooling = "time"
     compression: Literal["none", "zstd"] = "none"
     seed: int = Field(0, ge=0, lt=2**32)
@@ -112,7 +114,8 @@ class ProbeSettings(Section, frozen=True):
     heads: PositiveInt = 16
     blocks: int = Field(4, ge=1, le=24)
     width: int = Field(0, ge=0, le=8192)
-    max_tokens: TokenBudget = 0
+    max_tokens: Level = Annotated[int, Field(ge=0, le=5)]
+TokenBudget = 0
     pooling: Pooling = "time"
     tokens: Literal["both", "encoder", "predictor"] = "both"
     action_head: Literal["own", "composed"] = "own"
@@ -150,6 +153,7 @@ class FusionSettings(Section, frozen=True):
     history_weights: dict[FieldName, tuple[Annotated[float, Field(ge=-1e3, le=1e3)], ...]] = {}
     prior_power: dict[FieldName, Annotated[float, Field(ge=0, le=3)]] = {}
     action_mix: Annotated[float, Field(ge=0, le=1)] | None = None
+    supervision: tuple[Level, Level, Level] | None = None
 
     def epochs(self, trained: int) -> range:
         """The fused epochs, counted from 1. By default the last 45%, which is 12 to 20 of 20."""

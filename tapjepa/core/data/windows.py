@@ -1,7 +1,7 @@
 """Which instants a clip shows. Times are whole nanoseconds, so comparisons are exact."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -92,10 +92,15 @@ class ClipId(NamedTuple):
         return f"{self.action_id} ({self.view.name})"
 
 
+def each_clip(view: View, actions: Actions, rows: Iterable[int]) -> Iterator[ClipId]:
+    """The clips of some rows of a table, one at a time."""
+    ids, videos, starts = actions.ids, actions.video_ids, actions.start_ns
+    return (ClipId(view, row, ids[row], videos[row], starts.item(row)) for row in rows)
+
+
 def clip_ids(view: View, actions: Actions, rows: Iterable[int]) -> list[ClipId]:
     """The clips of some rows of a table."""
-    ids, videos, starts = actions.ids, actions.video_ids, actions.start_ns
-    return [ClipId(view, row, ids[row], videos[row], starts.item(row)) for row in rows]
+    return list(each_clip(view, actions, rows))
 
 
 def distinct_clips(clips: Iterable[ClipId]) -> list[ClipId]:

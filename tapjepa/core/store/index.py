@@ -5,13 +5,18 @@ shelf of the split in which it is first seen, and keeps that row whatever happen
 are never reused, so an index that is out of date is incomplete, but never wrong.
 """
 
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate, chain, count, pairwise
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel, Field
 
-from tapjepa.core.data.annotations import SPLITS, Actions, RowKey, Split
+from tapjepa.core.arrays import Ints
+from tapjepa.core.data.annotations import Actions, RowKey, Split
 from tapjepa.core.data.windows import ClipId, View
 from tapjepa.core.store.header import GroupDocument
 
@@ -61,15 +66,20 @@ class Index(GroupDocument, frozen=True):
         """The rows of one array."""
         return self.shelves.get(_kind(view), {}).get(name, Shelf())
 
-    def places(self, clip: ClipId) -> list[Place]:
-        """Where a clip may be: in its action's own row, or else in one that has the same key."""
-        moments = self._places_by_moment.get(_kind(clip.view), {})
-        found = moments.get((clip.video_id, clip.start_ns), [])
-        if len(found) == 1 and found[0].action_id == clip.action_id:
-            return found
-        own = [place for place in found if place.action_id == clip.action_id]
-        others = [place for place in found if place.action_id != clip.action_id]
-        return own if clip.view.kind == "draw" else own + others
+    def rows_for(self, view: View) -> "Rows":
+        """The rows of all the shelves on which a view's clips are."""
+        kind = _kind(view)
+        if kind not in self._rows:
+            self._rows[kind] = Rows(self.shelves.get(kind, {}))
+        return self._rows[kind]
+
+    @cached_property
+    def _rows(self) -> dict[str, "Rows"]:
+        return {}
+
+    def places(self, clip: ClipId) -> Iterator[Place]:
+        """The rows in which a clip may be, its action's own first."""
+        return self.rows_for(clip.view).places(clip)
 
     def extended(self, split: Split, view: View, actions: Actions) -> "Index":
         """This index, with a row for each of these actions that has none."""
@@ -88,16 +98,66 @@ class Index(GroupDocument, frozen=True):
         kind = _kind(view)
         return Index(shelves=self.shelves | {kind: self.shelves.get(kind, {}) | {split: shelf}})
 
+
+class Rows:
+    """Some shelves end to end, in which a clip is found quickly among a million."""
+
+    def __init__(self, shelves: dict[Split, Shelf]) -> None:
+        self._shelves = list(shelves)
+        self._firsts = [0, *accumulate(len(shelf.ids) for shelf in shelves.values())]
+        self._ids = list(chain.from_iterable(shelf.ids for shelf in shelves.values()))
+        self._videos = list(chain.from_iterable(shelf.video_ids for shelf in shelves.values()))
+        self._starts = list(chain.from_iterable(shelf.start_ns for shelf in shelves.values()))
+        self._latest = dict(zip(self._ids, count()))
+
+    def places(self, clip: ClipId) -> Iterator[Place]:
+        """Where a clip may be: in its action's own row, or else in one that has the same key."""
+        if (usual := self._usual_position(clip)) is not None:
+            yield self._place(usual)
+        hashes, order = self._by_moment
+        moment = hash(clip.video_id) ^ clip.start_ns
+        found = [
+            self._place(n)
+            for n in order[
+                hashes.searchsorted(moment) : hashes.searchsorted(moment, "right")
+            ].tolist()
+            if n != usual and (self._videos[n], self._starts[n]) == (clip.video_id, clip.start_ns)
+        ]
+        yield from (place for place in found if place.action_id == clip.action_id)
+        if clip.view.kind != "draw":
+            yield from (place for place in found if place.action_id != clip.action_id)
+
+    def holder(self, stored: Mapping[Split, set[int]]) -> Callable[[ClipId], bool]:
+        """A test of whether a clip is in one of these rows of each shelf."""
+        positions: set[int] = set()
+        for shelf, (first, stop) in zip(self._shelves, pairwise(self._firsts), strict=True):
+            positions.update(first + row for row in stored[shelf] if first + row < stop)
+
+        def holds(clip: ClipId) -> bool:
+            if self._usual_position(clip) in positions:
+                return True
+            return bool(positions) and any(p.row in stored[p.shelf] for p in self.places(clip))
+
+        return holds
+
+    def _usual_position(self, clip: ClipId) -> int | None:
+        """An action's own row is nearly always the latest with its id."""
+        n = self._latest.get(clip.action_id)
+        if n is None or self._starts[n] != clip.start_ns or self._videos[n] != clip.video_id:
+            return None
+        return n
+
+    def _place(self, position: int) -> Place:
+        shelf = bisect_right(self._firsts, position) - 1
+        return Place(self._shelves[shelf], position - self._firsts[shelf], self._ids[position])
+
     @cached_property
-    def _places_by_moment(self) -> dict[str, dict[tuple[str, int], list[Place]]]:
-        kinds: dict[str, dict[tuple[str, int], list[Place]]] = {}
-        for kind, shelves in self.shelves.items():
-            places = kinds[kind] = {}
-            for name in SPLITS:
-                shelf = shelves.get(name, Shelf())
-                for row, moment in enumerate(zip(shelf.video_ids, shelf.start_ns, strict=True)):
-                    places.setdefault(moment, []).append(Place(name, row, shelf.ids[row]))
-        return kinds
+    def _by_moment(self) -> tuple[Ints, Ints]:
+        """The sorted hashes of each row's video and start, and the rows in that order."""
+        videos = np.fromiter(map(hash, self._videos), np.int64)
+        hashes = videos ^ np.array(self._starts, np.int64)
+        order = np.argsort(hashes, kind="stable")
+        return hashes[order], order
 
 
 def _kind(view: View) -> str:

@@ -1,6 +1,7 @@
 """The tokens that a clip keeps, and the bytes of its record."""
 
 import math
+import struct
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -16,6 +17,8 @@ PATCH_PIXELS = 16
 SLICE_FRAMES = 2
 CACHE_LINE_BYTES = 64
 ID_BYTES = 128
+IDENTITY = struct.Struct(f"<{ID_BYTES}shdd")
+"""The first four fields of the provenance, which NumPy is slow to read one at a time."""
 
 
 class Group(NamedTuple):
@@ -162,11 +165,13 @@ class Layout:
         fields = (*identity, gap_seconds, frame_times, stand_in_frames, overflowed)
         return np.array([fields], self.provenance).view(np.uint8)
 
-    def is_record_of(self, record: np.void, action_id: str, view: View) -> bool:
-        """Whether a record names this action and view, and so was not put in another's place."""
-        name = action_id.encode()[:ID_BYTES]
-        is_other_gap = view.kind == "gap" and record["gap_seconds"] != view.number / SECOND_NS
-        return (record["narration_id"], record["draw"]) == (name, view.draw) and not is_other_gap
+    def start_in(self, row: Bytes, action_id: str, view: View) -> float | None:
+        """The start that a buffer's row records; or None if it is of another action or view."""
+        offset = self.dtype.itemsize - self.provenance.itemsize
+        name, draw, start, gap = IDENTITY.unpack_from(row.data, offset)
+        is_other_gap = view.kind == "gap" and gap != view.number / SECOND_NS
+        is_named = name.rstrip(b"\0") == action_id.encode()[:ID_BYTES] and draw == view.draw
+        return start if is_named and not is_other_gap else None
 
     def buffer(self, clips: int) -> Bytes:
         """Room for records [clips, bytes], each starting on a cache line."""

@@ -8,7 +8,7 @@ import errno
 import io
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -92,7 +92,7 @@ class TokenStore:
 
     def chunk_path(self, clip: ClipId) -> Path:
         """The file in a clip's own row, to which it is written."""
-        return Path(self._file(self.index.places(clip)[0], clip.view))
+        return Path(self._file(next(self.index.places(clip)), clip.view))
 
     def find(self, clip: ClipId) -> Place | None:
         """The row that holds a clip, which may be that of another action with the same key."""
@@ -116,7 +116,9 @@ class TokenStore:
 
     def _stored_rows(self, shelf: Split, view: View, ending: str = "") -> set[int]:
         folder = self.path / shelf / view.name
-        names = "\n".join(entry.name for entry in os.scandir(folder)) if folder.is_dir() else ""
+        if not folder.is_dir():
+            return set()
+        names = "\n".join(os.listdir(folder))  # noqa: PTH208
         return set(map(int, re.findall(rf"^c\.(\d+)\.0{ending}$", names, re.MULTILINE)))
 
     def stored_clips(self, ending: str = "") -> list[ClipId]:
@@ -133,14 +135,13 @@ class TokenStore:
 
     def lacking(self, clips: Iterable[ClipId]) -> list[ClipId]:
         """Those of these clips that are not stored."""
-        stored_rows, places_of, lacking = cache(self._stored_rows), self.index.places, []
-        for clip in clips:
-            for place in places_of(clip):
-                if place.row in stored_rows(place.shelf, clip.view):
-                    break
-            else:
-                lacking.append(clip)
-        return lacking
+
+        @cache
+        def holder(view: View) -> Callable[[ClipId], bool]:
+            stored = {shelf: self._stored_rows(shelf, view) for shelf in SPLITS}
+            return self.index.rows_for(view).holder(stored)
+
+        return [clip for clip in clips if not holder(clip.view)(clip)]
 
     def pending(self, request: Request) -> list[ClipId]:
         """The clips that a request wants and the store lacks."""
@@ -179,9 +180,8 @@ class TokenStore:
                 intact = self.read_chunk(self._file(place, clip.view), row)
             except FileNotFoundError:
                 continue
-            record = self.layout.record(row)
-            is_named = self.layout.is_record_of(record, place.action_id, clip.view)
-            if intact and is_named and record["start_seconds"] == clip.start_ns / SECOND_NS:
+            start = self.layout.start_in(row, place.action_id, clip.view) if intact else None
+            if start == clip.start_ns / SECOND_NS:
                 return
             raise DamageError(
                 f"{clip} is damaged in {self.path}. Run `tapjepa verify`, then "

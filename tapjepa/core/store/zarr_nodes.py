@@ -1,6 +1,6 @@
 """The zarr.json of each group and array. Only readers that use zarr itself need them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +66,17 @@ def _locations(store: TokenStore) -> tuple[dict[Split, Elsewhere], set[tuple[Spl
     request, arrays = store.work.request, set(store.arrays())
     elsewhere: dict[Split, Elsewhere] = defaultdict(dict)
     planned: dict[ClipKey, Place] = {}
+    moments = Counter(
+        key[1:]
+        for shelves in store.index.shelves.values()
+        for shelf in shelves.values()
+        for key in shelf.row_keys
+    )
     for split, view in request.arrays():
         arrays.add((split, view))
         for clip in request.clips_of(split, view, {}):
-            own, *others = store.index.places(clip)
-            place = own
-            if others:
+            place = own = next(store.index.places(clip))
+            if view.kind != "draw" and moments[clip.video_id, clip.start_ns] > 1:
                 # Of the actions that share a clip, the first is the one that extracts it.
                 place = store.find(clip) or planned.setdefault(clip.key, own)
             arrays.add((place.shelf, view))
