@@ -29,7 +29,7 @@ def measure(setup: Setup) -> list[Row]:
     work, options = recogniser_work(setup), training.Options(device=setup.device_name)
 
     def trained(name: str, *sets: str) -> Run:
-        return training.train_probes(work, name, ["history.enabled=false", *sets], options)
+        return training.train_probes(work, name, ["history.enabled=false", *sets], options)[0]
 
     rows = []
     for loss in LOSSES:

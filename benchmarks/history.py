@@ -47,7 +47,7 @@ def measure(setup: Setup) -> list[Row]:
     work, options = recogniser_work(setup), training.Options(device=setup.device_name)
     found = {name: [] for name in RANKINGS}
     for seed in range(SEEDS):
-        run = training.train_probes(work, f"seed{seed}", [f"train.seed={seed}"], options)
+        (run,) = training.train_probes(work, f"seed{seed}", [f"train.seed={seed}"], options)
         for name, settings in RANKINGS.items():
             found[name].append(figures(other_videos_results([run], settings, seed)))
     actions = {name: np.array([f["action MT5R"] for f in seeds]) for name, seeds in found.items()}

@@ -75,7 +75,7 @@ def measure(setup: Setup) -> list[Row]:
         found = []
         for seed in range(SEEDS):
             options = training.Options(setup.device_name)
-            run = training.train_probes(work, f"seed{seed}", [f"train.seed={seed}"], options)
+            (run,) = training.train_probes(work, f"seed{seed}", [f"train.seed={seed}"], options)
             fusion = Fusion([run], run.recipe.fusion)
             top1 = [
                 fusion.results(TEST, uses).hits("top1")["action"].mean() for uses in (False, True)

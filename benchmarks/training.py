@@ -40,7 +40,7 @@ def runner_of(setup: Setup, name: str) -> ProbeRunner:
 def stepper_of(runner: ProbeRunner) -> Stepper:
     recipe = runner.shape.recipe
     turns = runner.budget(128).turns(list(range(recipe.probe.replicas)), runner.device_bytes)
-    return Stepper(runner, len(turns[0]), recipe.train.batch_clips)
+    return Stepper(runner, len(turns[0]), 128)
 
 
 def per_clip(step: Callable[[], object], update: Callable[[], object], clips: int, device) -> float:

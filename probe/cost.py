@@ -69,6 +69,11 @@ class ProbeShape:
         return probe_width(self.recipe.probe, self.stored.width)
 
     @property
+    def batch_clips(self) -> int:
+        """The clips of a whole batch."""
+        return self.recipe.train.batch_for(int(self.classes.counts["action"].sum()))
+
+    @property
     def shares_attention(self) -> bool:
         """Whether replicas can attend to the tokens in one product: nothing comes before it."""
         settings = self.recipe.probe

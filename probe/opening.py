@@ -1,29 +1,66 @@
 """Finding the run that a training command means, or describing a new one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tapjepa.core.data.holdout import holdout_fraction
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import Recipe, parse_sets
+from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import judge
-from tapjepa.core.store.runs import Run, describe_run
+from tapjepa.core.store.runs import Run, describe_run, fold_folders
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 from tapjepa.probe.schedule import epoch_views
 
 
-def run_to_train(work: Work, store: TokenStore, name: str, sets: Iterable[str]) -> Run:
-    """A run that exists goes on with its own settings, and a new one takes the work folder's.
+def asked_settings(recipe_name: str | None, sets: Iterable[str]) -> dict[str, Any]:
+    """A recipe's settings for probes, training and fusion; then `--set`."""
+    named = load_recipe(recipe_name).flat("probe", "train", "fusion") if recipe_name else {}
+    return named | parse_sets(sets)
 
-    `--set` may repeat the settings of a run that exists, and may change its fusion.
+
+def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, Any]) -> list[Run]:
+    """The run of this name, or its folds.
+
+    A run that exists goes on with its own settings, and a new one takes the work folder's. What is
+    asked for may repeat the settings of a run that exists, and may change its fusion.
     """
     folder = work.run_folder(name)
-    old = Run.open(work, folder) if Run.exists(folder) else None
-    base = old.recipe if old else work.recipe
-    recipe = _resolved(work, base.with_sets(sets))
+    old = [Run.open(work, f) for f in fold_folders(folder) or [folder] if Run.exists(f)]
+    base = old[0].recipe if old else work.recipe
+    recipe = _resolved(work, base.updated(asked))
     recipe.fusion.epochs(recipe.train.epochs)
+    _require_in_store(work, base, recipe)
+    if old:
+        judge(lineage.probe_settings(base), lineage.probe_settings(recipe)).require_current(
+            f"Run {name} was trained otherwise",
+            "Leave that out to resume it, or name a new run with --run.",
+        )
+    runs = [replace(run, stored=run.stored.model_copy(update={"recipe": recipe})) for run in old]
+    folders = [folder / f"fold{number}" for number in range(recipe.train.folds)] or [folder]
+    if 0 < len(runs) < len(folders) and runs[0].newer_data_note():
+        raise TapJepaError(
+            f"Run {name} lacks some folds, and the rows that they were cut from have been edited. "
+            "Name a new run with --run."
+        )
+    views = epoch_views(recipe, recipe.train.epochs)
+    for fold in range(len(runs), len(folders)):
+        runs.append(describe_run(work, store, folders[fold], recipe, views, fold))
+    return runs
+
+
+def own_settings_note(run: Run, asked: Mapping[str, Any]) -> str | None:
+    """What to tell someone who may expect the work folder's settings, where the run's differ."""
+    own = lineage.probe_settings(run.recipe)
+    folders = lineage.probe_settings(_resolved(run.work, run.work.recipe))
+    kept = [f"{k}={v}" for k, v in own.items() if v != folders[k] and k not in asked]
+    return f"Run {run.name} keeps its own settings: {first_few(kept)}." if kept else None
+
+
+def _require_in_store(work: Work, base: Recipe, recipe: Recipe) -> None:
     judge(lineage.extraction_settings(base), lineage.extraction_settings(recipe)).require_current(
         "Training cannot change the cache",
         "Give that setting to `tapjepa extract`, with a new --work.",
@@ -33,21 +70,6 @@ def run_to_train(work: Work, store: TokenStore, name: str, sets: Iterable[str]) 
             f"The store has no view {min(missing).name}. Give clip.extra_gaps to `tapjepa "
             "extract`; every run then scores those gaps."
         )
-    if old is None:
-        return describe_run(work, store, folder, recipe, epoch_views(recipe, recipe.train.epochs))
-    judge(lineage.probe_settings(base), lineage.probe_settings(recipe)).require_current(
-        f"Run {name} was trained otherwise",
-        "Leave that out to resume it, or name a new run with --run.",
-    )
-    return replace(old, stored=old.stored.model_copy(update={"recipe": recipe}))
-
-
-def own_settings_note(run: Run, sets: Iterable[str]) -> str | None:
-    """What to tell someone who may expect the work folder's settings, where the run's differ."""
-    own, given = lineage.probe_settings(run.recipe), parse_sets(sets)
-    folders = lineage.probe_settings(_resolved(run.work, run.work.recipe))
-    kept = [f"{k}={v}" for k, v in own.items() if v != folders[k] and k not in given]
-    return f"Run {run.name} keeps its own settings: {first_few(kept)}." if kept else None
 
 
 def _resolved(work: Work, recipe: Recipe) -> Recipe:

@@ -45,12 +45,12 @@ class Schedule:
 
     def steps_until(self, epoch: int) -> int:
         """The number of steps taken when an epoch is over."""
-        size = self.settings.batch_clips
+        size = self.run.batch_clips
         return sum(math.ceil(len(self.clips[view]) / size) for view in self._views[:epoch])
 
     def batches(self, epoch: int) -> list[list[ClipId]]:
         """The whole batches of an epoch, from a shuffle of all its clips."""
-        clips, size = self.clips[self._views[epoch - 1]], self.settings.batch_clips
+        clips, size = self.clips[self._views[epoch - 1]], self.run.batch_clips
         order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(clips)).tolist()
         batches = [[clips[i] for i in order[at : at + size]] for at in range(0, len(clips), size)]
         if self.run.recipe.probe.module and len(batches[-1]) == 1 and len(batches[0]) > 2:

@@ -59,7 +59,7 @@ class Scorer:
         runner = ProbeRunner(
             ProbeShape(run.recipe, store.layout, run.classes), device, [run.folder, run.work.root]
         )
-        stream = TokenStream(store, device, run.recipe.train.batch_clips, keep=False)
+        stream = TokenStream(store, device, run.batch_clips, keep=False)
         pacer = Pacer(Board(None, Rank()), Rank(), batch_bytes=1)
         return cls(run, scored_clips(run, store), runner, stream, ALONE, pacer)
 

@@ -5,12 +5,13 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
-from tapjepa.core.errors import TapJepaError
+from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.nn.devices import choose_device, describe_device
-from tapjepa.core.store.runs import Run, parse_replicas
+from tapjepa.core.store.runs import TEST, Run, open_folds, parse_replicas
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.board import Board, job_board
@@ -20,7 +21,7 @@ from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import CACHE_GB, Rank, memory_bytes
 from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.loop import EpochListener, Loop
-from tapjepa.probe.opening import own_settings_note, run_to_train
+from tapjepa.probe.opening import asked_settings, own_settings_note, runs_to_train
 from tapjepa.probe.pacing import Pacer
 from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.schedule import Schedule
@@ -29,6 +30,7 @@ from tapjepa.probe.step import Stepper
 from tapjepa.probe.stream import TokenStream
 from tapjepa.probe.teams import Team
 from tapjepa.probe.tensorboard import TensorBoardLogs
+from tapjepa.probe.verdict import learnt_nothing_note
 
 
 @dataclass(frozen=True)
@@ -40,47 +42,68 @@ class Options:
     compiled: bool | None = None
     cache_gb: float = CACHE_GB
     tensorboard: bool = False
+    recipe: str | None = None
 
 
-def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -> Run:
-    """Train a run, resume it, or bring its scores up to date."""
-    if Rank.in_job().total > 1 and "MASTER_ADDR" not in os.environ:
+def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -> list[Run]:
+    """Train a run or its folds, resume them, or bring their scores up to date."""
+    rank = Rank.in_job()
+    if rank.total > 1 and "MASTER_ADDR" not in os.environ:
         raise TapJepaError(
             "WORLD_SIZE is set but MASTER_ADDR is not, so the processes cannot meet. Start them "
             "with torchrun, or unset WORLD_SIZE and give each its own --replicas."
         )
-    store = TokenStore(work)
-    run = run_to_train(work, store, name, sets)
-    if run.stored.imported:
+    store, asked = TokenStore(work), asked_settings(options.recipe, sets)
+    runs = runs_to_train(work, store, name, asked)
+    if runs[0].stored.imported:
         raise TapJepaError(f"Run {name} is another model's scores, and has no probes to train.")
-    numbers = parse_replicas(options.replicas, run.recipe.probe.replicas)
+    numbers = parse_replicas(options.replicas, runs[0].recipe.probe.replicas)
     device = choose_device(options.device)
-    runner = ProbeRunner(ProbeShape(run.recipe, store.layout, run.classes), device, [work.root])
-    say(f"Training on {describe_device(device)} in {runner.precision}.")
-    listener = TensorBoardLogs() if options.tensorboard else None
-    job = _Job(
-        run, store, runner, options, Schedule(run, store), scored_clips(run, store), listener
-    )
-    job.require_ready(numbers)
+    jobs = [_Job.of(run, store, device, options) for run in runs]
+    say(f"Training on {describe_device(device)} in {jobs[0].runner.precision}.")
+    # Whole folds are dealt out where every process can get one.
+    deals_folds = 1 < rank.total <= len(runs)
+    for job in jobs:
+        job.require_ready(numbers, Rank() if deals_folds else rank)
     # The name is taken only now that the settings are known to work.
     with locked(lock_file(work.root, "runs")):
-        run_to_train(work, store, name, sets).save()
-    run = job.run = Run.open(work, run.folder)
+        for run in runs_to_train(work, store, name, asked):
+            run.save()
+    for job, run in zip(jobs, open_folds(work, work.run_folder(name)), strict=True):
+        job.run = run
 
-    is_first = Rank.in_job().number == 0
-    for note in (own_settings_note(run, sets), run.shared_videos_note(), run.newer_data_note()):
-        if note and is_first:
-            say(note)
+    first = jobs[0].run
+    notes = own_settings_note(first, asked), first.shared_videos_note(), first.newer_data_note()
+    for note in filter(None, notes) if rank.number == 0 else ():
+        say(note)
+    did_work = False
     with job_board("train") as board:
-        did_work = job.do_my_part(numbers, board)
+        for number, job in enumerate(jobs):
+            if deals_folds and number % rank.total != rank.number:
+                continue
+            if len(jobs) > 1 and (deals_folds or rank.number == 0):
+                kept_out = sorted(set(job.run.table(TEST).participant_ids))
+                say(f"Fold {number} keeps out {first_few(kept_out)}.")
+            is_alone = deals_folds or rank.total == 1
+            did_work |= job.do_my_part(
+                numbers, Board(None, Rank()) if is_alone else board.section(str(number))
+            )
         board.wait_for_all("done")
-    finished = [n for n in numbers if run.replica(n).status() == "finished"]
-    if not finished:
+    return _conclude(open_folds(work, work.run_folder(name)), numbers, did_work)
+
+
+def _conclude(runs: list[Run], numbers: list[int], did_work: bool) -> list[Run]:
+    """Say how training went."""
+    finished = [set(run.replicas_that_are("finished")).intersection(numbers) for run in runs]
+    if not all(finished):
         raise TapJepaError("Every replica diverged. Train a new run with a lower learning rate.")
-    if is_first:
-        lead = "Done" if did_work else "Nothing to do"
-        say(f"{lead}: {len(finished)} of {len(numbers)} replicas are trained in {run.folder}.")
-    return Run.open(work, run.folder)
+    if Rank.in_job().number == 0:
+        lead, count = "Done" if did_work else "Nothing to do", sum(map(len, finished))
+        folder = runs[0].work.run_folder(runs[0].name)
+        say(f"{lead}: {count} of {len(numbers) * len(runs)} replicas are trained in {folder}.")
+        if note := learnt_nothing_note(runs, finished):
+            say(note)
+    return runs
 
 
 @dataclass
@@ -95,13 +118,30 @@ class _Job:
     scored: ScoredClips
     listener: EpochListener | None
 
-    def require_ready(self, numbers: list[int]) -> None:
+    @classmethod
+    def of(cls, run: Run, store: TokenStore, device: torch.device, options: Options) -> Self:
+        """Nothing is written."""
+        shape = ProbeShape(run.recipe, store.layout, run.classes)
+        runner = ProbeRunner(shape, device, [run.work.root])
+        listener = TensorBoardLogs() if options.tensorboard else None
+        return cls(
+            run, store, runner, options, Schedule(run, store), scored_clips(run, store), listener
+        )
+
+    def require_ready(self, numbers: list[int], rank: Rank) -> None:
         """Refuse now what would otherwise fail after the run has taken its name."""
         needed = [clip for clips in self.scored.values() for clip in clips]
         if any(self.run.replica(number).status() == "unfinished" for number in numbers):
             needed += [clip for clips in self.schedule.clips.values() for clip in clips]
-        self.store.require_complete(self.store.lacking(needed))
-        team = Team.of(Rank.in_job(), len(numbers))
+        lacking, settings = self.store.lacking(needed), self.run.recipe.train
+        if lacking and settings.splits_anew and not self.run.work.recipe.train.splits_anew:
+            raise TapJepaError(
+                f"This run scores actions of train, and the store lacks {len(lacking):,} of its "
+                f"clips, such as {lacking[0]}. Give `tapjepa extract` the same train.folds or "
+                "train.holdout_participants."
+            )
+        self.store.require_complete(lacking)
+        team = Team.of(rank, len(numbers))
         self.runner.budget(self._batch_clips(team)).turns(numbers, self.runner.device_bytes)
         if self.runner.own_class:
             blank = torch.from_numpy(self.store.layout.buffer(2)).to(self.runner.device)
@@ -115,7 +155,8 @@ class _Job:
         mine = sorted(team.dealt(waiting) + team.dealt([n for n in numbers if n not in waiting]))
         with ExitStack() as held:
             for number in mine if team.is_leader else ():
-                lock = lock_file(self.run.work.root, f"train-{self.run.name}-{number}")
+                fold = f"@{self.run.folder.name}" if self.run.recipe.train.folds else ""
+                lock = lock_file(self.run.work.root, f"train-{self.run.name}{fold}-{number}")
                 held.enter_context(
                     locked(lock, f"training replica {number} of run {self.run.name}")
                 )
@@ -129,8 +170,10 @@ class _Job:
         runner, layout, batch_clips = self.runner, self.store.layout, self._batch_clips(team)
         room = min(self.options.cache_gb * 1e9, memory_bytes() / 2)
         keep = self._clip_count * layout.dtype.itemsize <= room
-        whole_batch_bytes = self.run.recipe.train.batch_clips * layout.dtype.itemsize
-        pacer = Pacer(board, Rank() if keep else Rank.on_machine(), whole_batch_bytes)
+        whole_batch_bytes = self.run.batch_clips * layout.dtype.itemsize
+        pacer = Pacer(
+            board, Rank() if keep or board.rank.total == 1 else Rank.on_machine(), whole_batch_bytes
+        )
         stream = TokenStream(self.store, runner.device, batch_clips, keep)
         scorer = Scorer(self.run, self.scored, runner, stream, team, pacer)
 
@@ -158,4 +201,4 @@ class _Job:
 
     def _batch_clips(self, team: Team) -> int:
         """This process's part of a batch."""
-        return math.ceil(min(self.run.recipe.train.batch_clips, self._clip_count) / team.size)
+        return math.ceil(min(self.run.batch_clips, self._clip_count) / team.size)

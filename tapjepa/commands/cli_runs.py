@@ -20,6 +20,10 @@ app = Typer()
 def train_probes(
     work: flags.WorkFolder = WORK,
     run: flags.OneRun = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="R", help="Take this recipe's probe.*, train.* and fusion.* settings."),
+    ] = None,
     sets: flags.Sets = None,
     store: Annotated[
         Path | None, Option(metavar="DIR", help="Borrow the tokens of this work folder.")
@@ -40,7 +44,7 @@ def train_probes(
     from tapjepa.probe.train import Options, train_probes
 
     train_probes(
-        opened, name, sets or (), Options(device, replicas, compiled, cache_gb, tensorboard)
+        opened, name, sets or (), Options(device, replicas, compiled, cache_gb, tensorboard, recipe)
     )
 
 
@@ -99,7 +103,7 @@ def compare(
     ] = None,
     work: flags.WorkFolder = WORK,
     by: Annotated[
-        Literal["run", "gap", "class", "replica"], Option(help="What each row is.")
+        Literal["run", "gap", "class", "replica", "participant"], Option(help="What each row is.")
     ] = "run",
     split: Annotated[
         Literal["holdout", "validation", "test"], Option(help="Which actions are scored.")

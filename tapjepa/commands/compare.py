@@ -9,20 +9,24 @@ import numpy as np
 
 from tapjepa.core.data.annotations import Actions, RowKey
 from tapjepa.core.data.labels import FieldName, LabelSpace
-from tapjepa.core.data.windows import EVALUATION, SECOND_NS
+from tapjepa.core.data.windows import EVALUATION, SECOND_NS, View
 from tapjepa.core.errors import StoreError, TapJepaError, first_few
+from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.metrics import Figure, class_recall
-from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, open_runs
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, find_runs, open_folds
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import say
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection, require_same_dataset
+from tapjepa.fuse.pooling import common_space, pooled, untuned
 from tapjepa.fuse.results import METRIC_NAMES, MetricFigures, Results
 from tapjepa.fuse.submission import fusion_settings
 from tapjepa.fuse.summary import BASELINE
 
-Breakdown = Literal["run", "gap", "class", "replica"]
+Breakdown = Literal["run", "gap", "class", "replica", "participant"]
 Rows = Literal["holdout", "validation", "test"]
+Folds = list[Run]
+"""Those of a cross-validation, or any other run alone."""
 
 
 @dataclass
@@ -34,78 +38,95 @@ class Row:
     """Those that differ between rows."""
     metrics: MetricFigures
     keys: dict[str, Any] = field(default_factory=dict)
-    """Which gap, replica or class of the run it is."""
+    """Which gap, replica, class or participant of the run it is."""
     difference: MetricFigures | None = None
-    """From the first row, paired."""
+    """From the first run, paired."""
     history_gain: MetricFigures | None = None
 
 
-class Comparison(NamedTuple):
-    """Rows, and what they were scored on."""
+class Entry(NamedTuple):
+    """The results of a run, or of one of its gaps or replicas."""
 
-    title: str
-    rows: list[Row]
-
-
-class _Entry(NamedTuple):
     run: str
     settings: dict[str, Any]
     keys: dict[str, Any]
+    space: LabelSpace
     results: Results
     without_history: Results | None = None
+
+
+class Comparison(NamedTuple):
+    """Rows, what they were scored on, and the results behind them."""
+
+    title: str
+    rows: list[Row]
+    entries: list[Entry]
 
 
 def compare(
     root: Path, names: Sequence[str], sets: Iterable[str], by: Breakdown, rows: Rows, baseline: bool
 ) -> Comparison:
     """Each run is fused under its own settings, out of fold."""
-    runs = open_runs(root, names) if names else _finished_runs(Work.open(root), rows)
-    require_same_dataset(runs, fused=False)
-    shared = set.intersection(*(set(_scored_actions(run, rows).row_keys) for run in runs))
-    if note := runs[0].shared_videos_note():
+    runs = [open_folds(*place) for place in find_runs(root, names)]
+    runs = runs or _finished_runs(Work.open(root), rows)
+    require_same_dataset([folds[0] for folds in runs], fused=False)
+    shared = set.intersection(*(_scored_keys(folds, rows) for folds in runs))
+    if note := runs[0][0].shared_videos_note():
         say(f"{note} `--split validation` scores them all the same." if rows == "holdout" else note)
     if rows == "test":
-        _note_trained_test_videos(runs)
+        _note_trained_test_videos([run for (run,) in runs])
+    kind = "held-out" if rows == "holdout" else rows
     if not shared:
-        raise TapJepaError(
-            f"These runs have no {'held-out' if rows == 'holdout' else rows} action in common."
-        )
-    names_repeat = len({run.name for run in runs}) < len(runs)
-    entries: list[_Entry] = []
-    for run, given in zip(runs, names or [run.name for run in runs], strict=True):
-        fusion = Fusion([run], fusion_settings([run], None, sets))
-        name, part = given if names_repeat else run.name, TEST if rows == "test" else HOLDOUT
-        entries += _entries(fusion, name, part, by, shared)
-    actions = entries[0].results.actions
+        raise TapJepaError(f"These runs have no {kind} action in common.")
+    own_names = [folds[0].name for folds in runs]
+    entries: list[Entry] = []
+    for folds, name in zip(
+        runs, own_names if len(set(own_names)) == len(runs) else names, strict=True
+    ):
+        entries += _entries(folds, name, sets, _part(folds[0], rows), by, shared)
     if baseline:
-        entries.append(_Entry(BASELINE, {}, {}, Results.by_frequency(actions, runs[0].classes)))
+        guesses = [Results.by_frequency(r.table(_part(r, rows)), r.classes) for r in runs[0]]
+        entries.append(
+            Entry(BASELINE, {}, {}, entries[0].space, pooled(runs[0], guesses).among(shared))
+        )
 
     differing = _differing([entry.settings for entry in entries if entry.settings])
     entries = [
         e._replace(settings={k: e.settings[k] for k in differing if e.settings}) for e in entries
     ]
-    kind = "held-out" if rows == "holdout" else rows
+    actions = entries[0].results.actions
     title = f"{len(actions):,} {kind} actions of {len(set(actions.video_ids))} videos"
-    if by == "class":
-        return Comparison(title, list(_class_rows(entries, runs[0].annotations.space)))
-    return Comparison(title, [_row(entry, entries[0]) for entry in entries])
+    breakdowns = {"class": _class_rows, "participant": _participant_rows}
+    return Comparison(title, list(breakdowns.get(by, _rows)(entries)), entries)
 
 
-def _finished_runs(work: Work, rows: Rows) -> list[Run]:
+def _finished_runs(work: Work, rows: Rows) -> list[Folds]:
     runs = []
     for name in work.run_names():
         try:
-            run = Run.open(work, work.root / "runs" / name)
-            run.converged_replicas()
-            run.require_part(TEST if rows == "test" else HOLDOUT)
+            folds = open_folds(work, work.root / "runs" / name)
+            for run in folds:
+                run.converged_replicas()
+                run.require_part(_part(run, rows))
         except StoreError as error:
             say(f"Leaving out {name}. {error}")
         else:
-            runs.append(run)
+            runs.append(folds)
     if not runs:
         raise TapJepaError(f"{work.root} has no finished run. Run `tapjepa train-probes` first.")
     # The others are measured against the first.
-    return sorted(runs, key=lambda run: run.name != "default")
+    return sorted(runs, key=lambda folds: folds[0].name != "default")
+
+
+def _part(run: Run, rows: Rows) -> Part:
+    """The actions that a fold keeps out are its test split."""
+    if not run.recipe.train.folds:
+        return TEST if rows == "test" else HOLDOUT
+    if rows == "test":
+        raise StoreError(
+            f"Run {run.name} is a cross-validation, and does not score the test split."
+        )
+    return TEST
 
 
 def _note_trained_test_videos(runs: Sequence[Run]) -> None:
@@ -114,8 +135,15 @@ def _note_trained_test_videos(runs: Sequence[Run]) -> None:
         say(f"These test videos were trained on, which flatters the figures: {first_few(both)}.")
 
 
+def _scored_keys(folds: Folds, rows: Rows) -> set[RowKey]:
+    keys = {key for run in folds for key in _scored_actions(run, rows).row_keys}
+    if rows == "validation" and folds[0].recipe.train.splits_anew:
+        return keys.intersection(folds[0].work.annotations.split("validation").row_keys)
+    return keys
+
+
 def _scored_actions(run: Run, rows: Rows) -> Actions:
-    actions = run.table(TEST if rows == "test" else HOLDOUT)
+    actions = run.table(_part(run, rows))
     if not actions.annotated:
         raise TapJepaError("The test split has no labels, so it cannot be scored.")
     if rows == "holdout":
@@ -124,37 +152,44 @@ def _scored_actions(run: Run, rows: Rows) -> Actions:
 
 
 def _entries(
-    fusion: Fusion, name: str, part: Part, by: Breakdown, keys: set[RowKey]
-) -> Iterator[_Entry]:
-    (run,) = fusion.runs
-    settings = run.recipe.model_copy(update={"fusion": fusion.settings}).flat()
-    if run.stored.imported:
+    folds: Folds, name: str, sets: Iterable[str], part: Part, by: Breakdown, keys: set[RowKey]
+) -> Iterator[Entry]:
+    first, given = folds[0], fusion_settings(folds[:1], None, sets)
+    settings = first.recipe.model_copy(update={"fusion": given}).flat()
+    if first.stored.imported:
         settings = {}
+    if first.recipe.train.folds:
+        given = untuned(given, first)
+    space = common_space(folds)
+
+    def results(fusions: list[Fusion], view: View = EVALUATION, history: bool = True) -> Results:
+        each = [fusion.results(Part(part.rows, view), history) for fusion in fusions]
+        return pooled(folds, each).among(keys)
+
     if by == "replica":
-        for number in run.converged_replicas():
-            alone = Selection.of(run, fusion.settings)._replace(replicas=[number])
-            single = Fusion(
-                [run], fusion.settings.model_copy(update={"replica_weights": {}}), [alone]
-            )
+        for number in sorted(set.intersection(*(set(run.converged_replicas()) for run in folds))):
             own = {
                 key: settings[key][number % len(settings[key])]
                 for key in ("train.learning_rate", "train.weight_decay")
                 if settings
             }
-            yield _Entry(
-                name, settings | own, {"replica": number}, single.results(part).among(keys)
-            )
-    elif by == "gap":
-        views = [EVALUATION, *run.scored_gaps] if part == HOLDOUT else [EVALUATION]
-        for view in views:
-            gap = run.recipe.window.gap_before("", view) / SECOND_NS
-            yield _Entry(
-                name, settings, {"gap": gap}, fusion.results(Part(part.rows, view)).among(keys)
-            )
-    else:
-        has_gain = fusion.history if part == TEST else fusion.can_measure_history
-        before = fusion.results(part, with_history=False).among(keys) if has_gain else None
-        yield _Entry(name, settings, {}, fusion.results(part).among(keys), before)
+            alone = [_one_replica(run, given, number) for run in folds]
+            yield Entry(name, settings | own, {"replica": number}, space, results(alone))
+        return
+    fusions = [Fusion([run], given) for run in folds]
+    if by == "gap":
+        for view in [EVALUATION, *first.scored_gaps] if part == HOLDOUT else [EVALUATION]:
+            gap = first.recipe.window.gap_before("", view) / SECOND_NS
+            yield Entry(name, settings, {"gap": gap}, space, results(fusions, view))
+        return
+    has_gain = fusions[0].history if part == TEST else fusions[0].can_measure_history
+    before = results(fusions, history=False) if has_gain else None
+    yield Entry(name, settings, {}, space, results(fusions), before)
+
+
+def _one_replica(run: Run, settings: FusionSettings, number: int) -> Fusion:
+    alone = Selection.of(run, settings)._replace(replicas=[number])
+    return Fusion([run], settings.model_copy(update={"replica_weights": {}}), [alone])
 
 
 def _differing(settings: list[dict[str, Any]]) -> list[str]:
@@ -163,19 +198,33 @@ def _differing(settings: list[dict[str, Any]]) -> list[str]:
     return [key for key in keys if any(other[key] != settings[0][key] for other in settings)]
 
 
-def _row(entry: _Entry, first: _Entry) -> Row:
-    results = entry.results
-    return Row(
-        entry.run,
-        entry.settings,
-        results.figures(),
-        entry.keys,
-        difference=None if entry is first else results.figures(minus=first.results),
-        history_gain=results.figures(entry.without_history) if entry.without_history else None,
-    )
+def _rows(entries: list[Entry]) -> Iterator[Row]:
+    for entry in entries:
+        results = entry.results
+        yield Row(
+            entry.run,
+            entry.settings,
+            results.figures(),
+            entry.keys,
+            difference=None if entry is entries[0] else results.figures(minus=entries[0].results),
+            history_gain=results.figures(entry.without_history) if entry.without_history else None,
+        )
 
 
-def _class_rows(entries: list[_Entry], space: LabelSpace) -> Iterator[Row]:
+def _participant_rows(entries: list[Entry]) -> Iterator[Row]:
+    participants = np.array(entries[0].results.actions.participant_ids)
+    for participant in sorted(set(participants.tolist())):
+        rows = np.flatnonzero(participants == participant)
+        keys = {"participant": participant, "actions": len(rows)}
+        yield from _rows(
+            [
+                e._replace(keys=keys, results=e.results.take(rows), without_history=None)
+                for e in entries
+            ]
+        )
+
+
+def _class_rows(entries: list[Entry]) -> Iterator[Row]:
     """Each class's own recall, by the ranking of each metric. Frequent classes come first."""
     for name, labels in entries[0].results.actions.labels.items():
         kind: FieldName = name
@@ -187,7 +236,7 @@ def _class_rows(entries: list[_Entry], space: LabelSpace) -> Iterator[Row]:
         for place in np.argsort(-counts, kind="stable"):
             keys = {
                 "field": kind,
-                "class": space.name(kind, int(present[place])),
+                "class": entries[0].space.name(kind, int(present[place])),
                 "actions": int(counts[place]),
             }
             for entry, recall in zip(entries, recalls, strict=True):

@@ -70,6 +70,8 @@ def as_text(comparison: Comparison) -> str:
     (header, leading), rows = _leading_cells(comparison.rows), comparison.rows
     named = 1 + len(rows[0].keys)
     first = " ".join([rows[0].run, *(f"{key} {value}" for key, value in rows[0].keys.items())])
+    if "participant" in rows[0].keys:
+        first = rows[0].run
     titles = {"metrics": "", "difference": f", minus {first}", "history_gain": ", history's gain"}
     sections = [f"In percent, on {comparison.title}, with 95% intervals over videos."]
     for field, kind, figures in _blocks(rows):

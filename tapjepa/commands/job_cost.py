@@ -63,6 +63,8 @@ class JobCost:
         run = describe_run(
             Work(plan.root, plan.root, plan.request, []), None, plan.root, recipe, []
         )
+        # Every fold costs about what the first does.
+        runs = max(1, recipe.train.folds)
         passes = {HOLDOUT: recipe.train.epochs, TEST: len(recipe.test_epochs)}
         passes |= {Part("holdout", view): len(run.fused_epochs) for view in recipe.extra_gaps}
         if recipe.scan:
@@ -83,8 +85,8 @@ class JobCost:
             extraction_bytes(architecture, layout, blocks, batch_clips(layout, "cuda")),
             len(plan.pending),
             _covered_seconds(plan.pending, recipe.window),
-            trained_clips=recipe.train.epochs * trained,
-            scored_clips=sum(passes[part] * rows for part, rows in scored.items()),
+            trained_clips=runs * recipe.train.epochs * trained,
+            scored_clips=runs * sum(passes[part] * rows for part, rows in scored.items()),
             distinct_clips=views * trained + sum(scored.values()),
         )
 
@@ -125,7 +127,7 @@ class JobCost:
     @property
     def budget(self) -> Budget:
         """The GPU memory of training."""
-        return Budget(self.shape, self.shape.parameters, self.recipe.train.batch_clips)
+        return Budget(self.shape, self.shape.parameters, self.shape.batch_clips)
 
     @property
     def state_bytes(self) -> int:
@@ -135,7 +137,9 @@ class JobCost:
     @property
     def kept_bytes(self) -> int:
         """A finished run's scores and probes."""
-        kept = len(self.recipe.fusion.epochs(self.recipe.train.epochs))
+        kept = max(1, self.recipe.train.folds) * len(
+            self.recipe.fusion.epochs(self.recipe.train.epochs)
+        )
         numbers = self.scored_clips * sum(self.shape.classes.sizes) + kept * self.shape.parameters
         return self.recipe.probe.replicas * numbers * HALF_BYTES
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tapjepa.core.data.windows import ClipId, ClipKey
 from tapjepa.core.errors import DamageError, StoreError, first_few
 from tapjepa.core.store.editing import remove_clips
-from tapjepa.core.store.runs import HOLDOUT, Part, Run
+from tapjepa.core.store.runs import HOLDOUT, Part, Run, open_folds
 from tapjepa.core.store.tokens import SET_ASIDE, TokenStore
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.console import format_bytes, say
@@ -61,7 +61,8 @@ def _surplus(root: Path) -> _Surplus:
     keys, spared, notes = {clip.key for clip in unwanted}, set(), []
     for name in work.run_names() if unwanted else ():
         try:
-            needed = keys & _needed_by(Run.open(work, work.root / "runs" / name), store)
+            folds = open_folds(work, work.root / "runs" / name)
+            needed = keys & set().union(*(_needed_by(run, store) for run in folds))
         except DamageError:
             raise
         except StoreError:

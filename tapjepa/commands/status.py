@@ -8,7 +8,7 @@ from typing import Any
 from tapjepa.core.data.windows import distinct_clips
 from tapjepa.core.errors import DamageError, StoreError, first_few
 from tapjepa.core.store.replicas import EpochEntry
-from tapjepa.core.store.runs import HOLDOUT, TEST, Run
+from tapjepa.core.store.runs import HOLDOUT, TEST, Run, open_folds
 from tapjepa.core.store.tokens import TokenStore, has_store
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import format_bytes, format_table
@@ -57,11 +57,15 @@ def _store_status(store: TokenStore) -> dict[str, Any]:
 
 def _run_status(work: Work, name: str) -> dict[str, Any]:
     try:
-        run = Run.open(work, work.root / "runs" / name)
-        replicas = [_replica_status(run, number) for number in run.replica_numbers]
+        run, *_ = folds = open_folds(work, work.root / "runs" / name)
+        replicas = [
+            _replica_status(fold, number) for fold in folds for number in run.replica_numbers
+        ]
         statuses = {replica["status"] for replica in replicas}
         state = next(s for s in ("unfinished", "finished", "diverged") if s in statuses)
-        note = _outdated_scores(run) if state == "finished" else None
+        note = (
+            next(filter(None, map(_outdated_scores, folds)), None) if state == "finished" else None
+        )
     except StoreError as error:
         state = "damaged" if isinstance(error, DamageError) else "stale"
         return {"run": name, "state": state, "note": str(error), "replicas": []}
@@ -81,6 +85,7 @@ def _replica_status(run: Run, number: int) -> dict[str, Any]:
     log, outcome = folder.log(EpochEntry), folder.outcome()
     return {
         "replica": number,
+        **({"fold": run.folder.name} if run.recipe.train.folds else {}),
         "status": folder.status(),
         "epochs": outcome.epoch if outcome else len(log),
         "skipped_steps": sum(entry.skipped_steps for entry in log),

@@ -12,7 +12,7 @@ from tapjepa.core.store.index import INDEX_FILE, Index
 from tapjepa.core.store.old_formats import FORMER_ANNOTATIONS
 from tapjepa.core.store.replicas import EpochEntry, Ledger, Outcome, ReplicaFolder, StepEntry
 from tapjepa.core.store.run_rows import ROWS_FILE, RowsDocument
-from tapjepa.core.store.runs import Run, RunDocument
+from tapjepa.core.store.runs import Run, RunDocument, fold_folders
 from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
 from tapjepa.core.store.work import (
     STORE_NAME,
@@ -38,7 +38,9 @@ def verify(root: Path, redo_stand_ins: bool = False) -> None:
     except StoreError as error:
         problems.append(str(error))
     for name in work.run_names():
-        problems += [problem for problem in _run_problems(work, name) if problem not in problems]
+        whole = work.root / "runs" / name
+        for folder in fold_folders(whole) or [whole]:
+            problems += [found for found in _run_problems(work, folder) if found not in problems]
     if problems:
         raise StoreError(first_few(problems, "\n", MOST_NAMED))
     if names := work.run_names():
@@ -55,9 +57,9 @@ def _restore_documents(root: Path) -> None:
     if has_store(root / STORE_NAME):
         documents.append((StoreHeader, root / STORE_NAME / "zarr.json"))
         documents.append((Index, root / STORE_NAME / INDEX_FILE))
-    for folder in root.glob("runs/*/"):
+    for folder in [*root.glob("runs/*/"), *root.glob("runs/*/fold*/")]:
         documents += [(RunDocument, folder / "run.json"), (RowsDocument, folder / ROWS_FILE)]
-    for folder in root.glob("runs/*/replica*/"):
+    for folder in [*root.glob("runs/*/replica*/"), *root.glob("runs/*/fold*/replica*/")]:
         documents += [(Ledger, folder / "files.json"), (Outcome, folder / "outcome.json")]
     for kind, path in documents:
         if is_writable(path.parent if path.parent.exists() else root) and kind.restore(path):
@@ -101,9 +103,9 @@ def _bring_back_whole_clips(store: TokenStore) -> None:
         say(f"{len(whole):,} clips that had been set aside are whole, and are back.")
 
 
-def _run_problems(work: Work, name: str) -> Iterator[str]:
+def _run_problems(work: Work, folder: Path) -> Iterator[str]:
     try:
-        run = Run.open(work, work.root / "runs" / name)
+        run = Run.open(work, folder)
         if RowsDocument.was_written(run.folder / ROWS_FILE):
             RowsDocument.read(run.folder / ROWS_FILE)
         _forget_lost_scores(run)

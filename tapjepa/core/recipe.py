@@ -26,6 +26,7 @@ from tapjepa.core.data.windows import View, Window, to_ns
 from tapjepa.core.errors import TapJepaError
 
 MAX_TOKENS = 1_000_000
+STEPS_AN_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 32, 8, 128
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Products = Literal["auto", "float", "int8"]
@@ -39,6 +40,12 @@ def _as_list(value: object) -> object:
     if isinstance(value, list | tuple):
         return value
     return [] if value == "" else [value]
+
+
+def _as_names(value: object) -> object:
+    """Names, as in `C,F`. One that looks like a number is still a name."""
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    return sorted({" ".join(str(part).split()) for part in parts} - {""})
 
 
 _listed = BeforeValidator(_as_list)
@@ -93,8 +100,7 @@ class CacheSettings(Section, frozen=True):
     draws: int = Field(2, ge=0, le=100)
     flip: bool = True
     bits: Literal[1, 2, 4, 8, 16] = 8
-    max_tokens: Level = Annotated[int, Field(ge=0, le=5)]
-TokenBudget = 0
+    max_tokens: TokenBudget = 0
     pooling: Pooling = "time"
     compression: Literal["none", "zstd"] = "none"
     seed: int = Field(0, ge=0, lt=2**32)
@@ -114,8 +120,7 @@ class ProbeSettings(Section, frozen=True):
     heads: PositiveInt = 16
     blocks: int = Field(4, ge=1, le=24)
     width: int = Field(0, ge=0, le=8192)
-    max_tokens: Level = Annotated[int, Field(ge=0, le=5)]
-TokenBudget = 0
+    max_tokens: TokenBudget = 0
     pooling: Pooling = "time"
     tokens: Literal["both", "encoder", "predictor"] = "both"
     action_head: Literal["own", "composed"] = "own"
@@ -127,9 +132,11 @@ class TrainSettings(Section, frozen=True):
 
     epochs: int = Field(20, ge=1, le=1000)
     holdout: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    holdout_participants: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
+    folds: int = Field(0, ge=0, le=1000)
     loss: Loss = "focal"
     plain_epochs: float = Field(0.5, gt=0, le=1)
-    batch_clips: int = Field(128, ge=1, le=65536)
+    batch_clips: Annotated[int, Field(ge=1, le=65536)] | Literal["auto"] = "auto"
     learning_rate: Annotated[tuple[PositiveFloat, ...], _listed] = (3e-4,)
     weight_decay: Weights = (0.01,)
     warmup: float = Field(0.05, ge=0, lt=1)
@@ -138,6 +145,29 @@ class TrainSettings(Section, frozen=True):
     precision: Precision = "auto"
     seed: int = Field(0, ge=0, lt=2**32)
     score_test: Literal["every_epoch", "fused_epochs"] = "every_epoch"
+
+    @model_validator(mode="after")
+    def _one_way_to_hold_out(self) -> Self:
+        if self.folds == 1:
+            raise ValueError("train.folds must be at least 2, or 0 for no cross-validation")
+        if self.folds and self.holdout_participants:
+            raise ValueError("give train.folds or train.holdout_participants, not both")
+        return self
+
+    @property
+    def splits_anew(self) -> bool:
+        """Whether runs divide train and validation in a way of their own."""
+        return bool(self.folds or self.holdout_participants)
+
+    def batch_for(self, actions: int) -> int:
+        """The clips of a batch, for a run that trains on this many actions.
+
+        `auto` is the power of two that leaves an epoch about enough steps, within limits.
+        """
+        if self.batch_clips != "auto":
+            return self.batch_clips
+        size = 2 ** round(math.log2(max(1, actions / STEPS_AN_EPOCH)))
+        return int(min(max(size, SMALLEST_BATCH), LARGEST_BATCH))
 
 
 class FusionSettings(Section, frozen=True):
@@ -271,6 +301,8 @@ def _parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not equals:
         raise TapJepaError(f"--set takes KEY=VALUE, as in cache.draws=2, not {assignment!r}.")
+    if key.strip() == "train.holdout_participants":
+        return key.strip(), text
     for spelling in (text, f"[{text}]") if text else ():
         with suppress(tomllib.TOMLDecodeError):
             return key.strip(), tomllib.loads(f"value = {spelling}")["value"]

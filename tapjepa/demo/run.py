@@ -42,7 +42,7 @@ def demo(folder: Path, sets: Sequence[str], device: str) -> None:
     request = Request(recipe, read_annotations(data / "annotations"))
     extract(root, request, [data], Options(device=device, compiled=False))
     options = training.Options(device=device, compiled=False)
-    run = training.train_probes(Work.open(root), "default", sets, options)
+    (run,) = training.train_probes(Work.open(root), "default", sets, options)
     fusion = Fusion([run], run.recipe.fusion)
     submission, report = run.folder / "submission.zip", run.folder / "report.html"
     write_submission(fusion, "test", submission)

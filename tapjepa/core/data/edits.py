@@ -55,23 +55,26 @@ def in_numbering_of(old: Annotations, new: Annotations) -> Annotations:
     """
     if old.space.fields != new.space.fields or old.space == new.space:
         return new
-    names, numbers = {}, {}
+    names = {}
     for field, new_names in new.space.names.items():
         old_names = old.space.names[field]
         if new.layout == "epic":
             names[field] = new_names + old_names[len(new_names) :]
-            numbers[field] = np.arange(len(new_names))
-            continue
-        renamed = _renamed_classes(old, new, field)
-        names[field] = [renamed.get(name, name) for name in old_names]
-        places = {name: number for number, name in enumerate(names[field])}
-        numbers[field] = np.array([places.setdefault(name, len(places)) for name in new_names])
-        names[field] = list(places)
-    splits = {
-        split: replace(actions, annotated={f: numbers[f][n] for f, n in actions.annotated.items()})
-        for split, actions in new.splits.items()
-    }
-    return replace(new, splits=splits, space=LabelSpace(names))
+        else:
+            renamed = _renamed_classes(old, new, field)
+            names[field] = list(
+                dict.fromkeys([*(renamed.get(n, n) for n in old_names), *new_names])
+            )
+    space = LabelSpace(names)
+    if new.layout == "epic":
+        return replace(new, space=space)
+    splits = {split: renumbered(actions, new.space, space) for split, actions in new.splits.items()}
+    return replace(new, splits=splits, space=space)
+
+
+def renumbered(actions: Actions, own: LabelSpace, other: LabelSpace) -> Actions:
+    """The actions, with the numbers that another list of the class names gives their labels."""
+    return replace(actions, annotated=own.translate(actions.annotated, other))
 
 
 def corrected(actions: Actions, old: Annotations, new: Annotations) -> Actions:

@@ -69,6 +69,20 @@ class LabelSpace:
         verb, noun = divmod(label, PAIR_BASE)
         return f"{self.name('verb', verb)} {self.name('noun', noun)}"
 
+    def translate(self, labels: Labels, other: "LabelSpace") -> Labels:
+        """Labels of any field, under the numbers that another space gives the same names."""
+        if other == self:
+            return labels
+        numbers = {}
+        for field, names in self.names.items():
+            places = {name: number for number, name in enumerate(other.names[field])}
+            numbers[field] = np.array([places[name] for name in names])
+        translated = {f: numbers[f][some] for f, some in labels.items() if f in numbers}
+        if self.has_pairs and "action" in labels:
+            verbs, nouns = split_codes(labels["action"])
+            translated["action"] = pair_codes(numbers["verb"][verbs], numbers["noun"][nouns])
+        return translated
+
     def key(self, field: FieldName, label: int) -> str:
         """A class as the challenge file spells it."""
         if field in self.names:

@@ -39,6 +39,8 @@ FORMER_VALUES: Facts = {
     "backbone.products": "float",
     "cache.pooling": "time",
     "train.score_test": "every_epoch",
+    "train.folds": 0,
+    "train.holdout_participants": [],
 }
 """What held for the things that were stored before a fact was recorded."""
 NOT_STATED = "not recorded"

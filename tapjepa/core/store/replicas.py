@@ -118,6 +118,8 @@ class ReplicaFolder:
     ) -> None:
         self.path, self._origin, self._unlisted = path, origin, unlisted
         self.state_path = path / "state.pt"
+        run = path.parents[1] if origin.get("train.folds") else path.parent
+        self._train_again = f"`tapjepa train-probes --run {run.name}`"
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -193,7 +195,7 @@ class ReplicaFolder:
         if not name.endswith(".npy"):
             return f"{problem} {TRAIN_ANEW}"
         if self.keeps_probe(epoch):
-            return f"{problem} `tapjepa train-probes --run {self.path.parent.name}` scores again."
+            return f"{problem} {self._train_again} scores again."
         return f"{problem} Its probe was not kept, so make the run anew."
 
     def write_scores(self, epoch: int, part: str, logits: Logits, origin: Facts) -> None:
@@ -226,7 +228,7 @@ class ReplicaFolder:
     def scores(self, epoch: int, part: str, now: Facts) -> ScoreFile:
         """An epoch's scores, if they are current and intact."""
         path, verdict = self.path / scores_name(epoch, part), self.judge_scores(epoch, part, now)
-        advice = f"Run `tapjepa train-probes --run {self.path.parent.name}` to score again."
+        advice = f"Run {self._train_again} to score again."
         if verdict.standing is Standing.REFUSED:
             advice = (
                 f"Epoch {epoch}'s probe was not kept, so it cannot score again. Raise "

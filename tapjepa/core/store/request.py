@@ -42,6 +42,7 @@ class Request:
         scan = [recipe.scan] if recipe.scan else []
         for split in self.annotations.splits:
             is_scored = split == "test" or split == holdout_split(self.annotations)
+            is_scored |= recipe.train.splits_anew
             views = [EVALUATION] if is_scored or recipe.cache.plain else []
             if split != "test":
                 views += recipe.draws
@@ -57,7 +58,7 @@ class Request:
         """The clips that a split's rows want in one view."""
         table = self.table(split, view)
         rows = self.usable(table, view, first_frame_ns)
-        if split == "train" and view.kind in ("gap", "scan"):
+        if split == "train" and view.kind in ("gap", "scan") and not self.recipe.train.splits_anew:
             held = holdout_rows(self.annotations, self.recipe.train.holdout)
             rows &= table.in_videos(self.annotations.split(split).take(held).video_ids)
         return clip_ids(view, table, np.flatnonzero(rows).tolist())

@@ -22,13 +22,13 @@ ROWS_FILE = "rows.json"
 class RowsDocument(Document, frozen=True):
     """rows.json: train and validation as they were when a run began."""
 
-    if_lost: ClassVar[str] = "Go back to the annotations that the run was made from, and delete it."
+    if_lost: ClassVar[str] = "Restore it from a backup, or name a new run with --run."
 
     annotations: Annotations
 
 
 def without_test(annotations: Annotations) -> Annotations:
-    """What a run records. Its test scores always follow today's test split."""
+    """What most runs record. Their test scores always follow today's test split."""
     splits = dict(annotations.splits)
     splits.pop("test", None)
     return replace(annotations, splits=splits)
@@ -37,7 +37,7 @@ def without_test(annotations: Annotations) -> Annotations:
 def facts_of(annotations: Annotations) -> Facts:
     """The digests by which a run knows its rows."""
     facts: Facts = {}
-    for split, actions in without_test(annotations).splits.items():
+    for split, actions in annotations.splits.items():
         facts |= lineage.action_facts(split, actions) | lineage.label_facts(split, actions)
         facts |= lineage.stop_facts(split, actions)
     return facts
@@ -51,16 +51,16 @@ def save_rows(folder: Path, recorded: Annotations, is_new: bool) -> None:
 
 
 def open_rows(
-    work: Work, folder: Path, origin: Facts, classes: Classes
+    work: Work, folder: Path, origin: Facts, classes: Classes, is_split_anew: bool
 ) -> tuple[Annotations, Annotations]:
     """A run's rows as they were; and with today's labels, class names and test split.
 
     Until the folder's annotations are edited they serve as both, and no other file is read.
     """
     today = work.annotations
-    if not _differences(origin, classes, today):
-        return _own_splits(today, origin), _with_test(_own_splits(today, origin), today)
-    if RowsDocument.was_written(folder / ROWS_FILE):
+    if not is_split_anew and not _differences(origin, classes, today):
+        return _own_splits(today, origin), with_test(_own_splits(today, origin), today)
+    if is_split_anew or RowsDocument.was_written(folder / ROWS_FILE):
         recorded = RowsDocument.read(folder / ROWS_FILE).annotations
     else:
         recorded = work.former_request().annotations
@@ -70,7 +70,7 @@ def open_rows(
     recorded = _own_splits(recorded, origin)
     today = in_numbering_of(recorded, today)
     splits = {split: corrected(rows, recorded, today) for split, rows in recorded.splits.items()}
-    return recorded, _with_test(replace(today, splits=splits), today)
+    return recorded, with_test(replace(today, splits=splits), today)
 
 
 def relabelled(
@@ -119,6 +119,8 @@ def _own_splits(annotations: Annotations, origin: Facts) -> Annotations:
     return replace(annotations, splits=splits)
 
 
-def _with_test(own: Annotations, today: Annotations) -> Annotations:
-    test = {split: rows for split, rows in today.splits.items() if split == "test"}
-    return replace(own, splits=own.splits | test)
+def with_test(own: Annotations, today: Annotations) -> Annotations:
+    """A run's own splits and today's test split, unless it is a fold and so has its own."""
+    if "test" in own.splits or "test" not in today.splits:
+        return own
+    return replace(own, splits=own.splits | {"test": today.splits["test"]})

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from itertools import compress, product
+from itertools import compress
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -15,9 +15,16 @@ from pydantic import Field
 
 from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Annotations, Split
-from tapjepa.core.data.edits import describe_edits
-from tapjepa.core.data.holdout import copies_of, holdout_rows, holdout_split, videos_also_in_train
-from tapjepa.core.data.labels import Classes
+from tapjepa.core.data.edits import describe_edits, in_numbering_of
+from tapjepa.core.data.folds import fold_participants, keeping_out
+from tapjepa.core.data.holdout import (
+    USUAL_FRACTION,
+    copies_of,
+    holdout_rows,
+    holdout_split,
+    videos_also_in_train,
+)
+from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
 from tapjepa.core.errors import StoreError, TapJepaError, first_few
 from tapjepa.core.recipe import Recipe
@@ -40,6 +47,7 @@ class Part(NamedTuple):
 
 
 HOLDOUT, TEST = Part("holdout"), Part("test")
+WHOLE_DATASET = "the rows that were split anew"
 
 
 class RunDocument(Document, frozen=True):
@@ -81,8 +89,13 @@ class Run:
 
     @property
     def name(self) -> str:
-        """The name of the run's folder."""
-        return self.folder.name
+        """The name that `train-probes --run` knows it by. A fold has its cross-validation's."""
+        return self.folder.parent.name if self.recipe.train.folds else self.folder.name
+
+    @cached_property
+    def batch_clips(self) -> int:
+        """The clips of a whole batch."""
+        return self.recipe.train.batch_for(len(self.trained))
 
     @property
     def recipe(self) -> Recipe:
@@ -102,6 +115,12 @@ class Run:
     @classmethod
     def open(cls, work: Work, folder: Path) -> Self:
         """A run whose probes were made from today's tokens and labels. Any other is refused."""
+        if folds := fold_folders(folder):
+            raise TapJepaError(
+                f"Run {folder.name} is a cross-validation, whose figures `tapjepa compare` and "
+                "`report` give. For one model, train another run with --set train.folds=0, or "
+                f"name a fold, as in --run {folds[0]}."
+            )
         if not cls.exists(folder):
             others = first_few(work.run_names())
             advice = f"{work.root} has {others}. Name one with --run, or run" if others else "Run"
@@ -111,7 +130,8 @@ class Run:
             lambda old: old_formats.run(old, work.former_request(), folder.name),
         )
         store = TokenStore(work) if has_store(work.store_path) else None
-        rows = run_rows.open_rows(work, folder, stored.origin, stored.classes)
+        is_split_anew = stored.recipe.train.splits_anew
+        rows = run_rows.open_rows(work, folder, stored.origin, stored.classes, is_split_anew)
         run = cls(work, store, folder, stored, *rows)
         run._require_current()
         return run
@@ -134,7 +154,12 @@ class Run:
     def newer_data_note(self) -> str | None:
         """What to tell the user if train or validation has changed since the run began."""
         today = run_rows.without_test(self.work.annotations)
-        if not (edits := describe_edits(self.recorded, today)):
+        if self.recipe.train.splits_anew:
+            is_same = self.stored.origin[WHOLE_DATASET] == _digest_of(today)
+            edits = "" if is_same else "train or validation has been edited"
+        else:
+            edits = describe_edits(self.recorded, today)
+        if not edits:
             return None
         return (
             f"Newer data exists than run {self.name} was made from: {edits}. The run keeps its own "
@@ -226,13 +251,7 @@ class Run:
     @cached_property
     def training_rows(self) -> dict[Split, Ints]:
         """The rows of each split that the run trains on."""
-        stored = self.stored
-        return _training_rows(
-            self.annotations,
-            stored.holdout_split,
-            self.holdout_rows,
-            stored.trained_on_validation,
-        )
+        return _training_rows(self.annotations, self.stored.holdout_split, self.holdout_rows)
 
     @cached_property
     def trained(self) -> Actions:
@@ -306,65 +325,116 @@ class Run:
 
 
 def describe_run(
-    work: Work, store: TokenStore | None, folder: Path, recipe: Recipe, views: Sequence[View]
+    work: Work,
+    store: TokenStore | None,
+    folder: Path,
+    recipe: Recipe,
+    views: Sequence[View],
+    fold: int = 0,
 ) -> Run:
-    """A new run that would train on these views. Nothing is written."""
-    annotations, split = work.annotations, holdout_split(work.annotations)
-    held = holdout_rows(annotations, recipe.train.holdout)
-    on_validation = split == "validation" and len(held) < len(annotations.split(split))
-    trained = [
-        annotations.split(name).take(rows)
-        for name, rows in _training_rows(annotations, split, held, on_validation).items()
-    ]
-    labels = {f: np.concatenate([t.annotated[f] for t in trained]) for f in annotations.space.names}
+    """A new run, or one fold of a cross-validation, that would train on these views.
 
-    recorded = run_rows.without_test(annotations)
-    origin = run_rows.facts_of(recorded)
+    Nothing is written.
+    """
+    content_ids = store.content_ids if store else {}
+    recorded, held = _own_rows(work.annotations, recipe, fold, content_ids)
+    annotations = run_rows.with_test(recorded, in_numbering_of(recorded, work.annotations))
+    split = "train" if recipe.train.folds else holdout_split(recorded)
+    rows = _training_rows(recorded, split, held)
+    trained = Actions.joined([recorded.split(name).take(some) for name, some in rows.items()])
+
+    origin, space = run_rows.facts_of(recorded), recorded.space
+    if recipe.train.splits_anew:
+        origin[WHOLE_DATASET] = _digest_of(run_rows.without_test(work.annotations))
+        if recorded.layout == "plain":
+            # Only the classes that it trains on get a column.
+            space = LabelSpace(
+                {f: space.names[f][: n.max() + 1] for f, n in trained.annotated.items()}
+            )
     if store:
         videos: set[str] = set()
-        for actions, view in product(trained, set(views)):
-            videos.update(compress(actions.video_ids, work.request.usable(actions, view, {})))
+        for view in set(views):
+            videos.update(compress(trained.video_ids, work.request.usable(trained, view, {})))
         origin |= store.fingerprint | lineage.clip_facts(store.editions(videos))
     stored = RunDocument(
         recipe=recipe,
-        classes=Classes.count(annotations.space, labels),
+        classes=Classes.count(space, trained.annotated),
         holdout_split=split,
         holdout_rows=held.tolist(),
-        trained_on_validation=on_validation,
+        trained_on_validation=not set(work.annotations.split("validation").ids).isdisjoint(
+            trained.ids
+        ),
         left_out_videos=sorted(work.request.skipped_videos),
         origin=origin,
         copied_videos=copies_of(
-            {video for actions in trained for video in actions.video_ids},
-            annotations.split(split).take(held).video_ids,
-            store.content_ids if store else {},
+            set(trained.video_ids), recorded.split(split).take(held).video_ids, content_ids
         ),
     )
     return Run(work, store, folder, stored, recorded, annotations)
 
 
-def _training_rows(
-    annotations: Annotations, held_from: Split, held: Ints, on_validation: bool
-) -> dict[Split, Ints]:
-    splits: list[Split] = ["train", "validation"] if on_validation else ["train"]
-    rows = {split: np.arange(len(annotations.split(split))) for split in splits}
-    return {s: np.delete(some, held) if s == held_from else some for s, some in rows.items()}
+def _own_rows(
+    annotations: Annotations, recipe: Recipe, fold: int, content_ids: dict[str, str]
+) -> tuple[Annotations, Ints]:
+    """The splits that a run records, and the rows of its hold-out."""
+    settings = recipe.train
+    if settings.holdout_participants:
+        own = keeping_out(annotations, settings.holdout_participants, "validation", content_ids)
+        return own, np.arange(len(own.split("validation")))
+    if not settings.folds:
+        return run_rows.without_test(annotations), holdout_rows(annotations, settings.holdout)
+    participants = fold_participants(annotations, settings.folds)[fold]
+    own = keeping_out(annotations, participants, "test", content_ids)
+    # Only history has nothing untuned to fall back on, so only it costs a fold training videos.
+    fraction = USUAL_FRACTION if recipe.history.enabled else 0
+    return own, holdout_rows(replace(own, layout="plain"), fraction)
+
+
+def _digest_of(annotations: Annotations) -> str:
+    return lineage.digest(*run_rows.facts_of(annotations).values())
+
+
+def _training_rows(annotations: Annotations, held_from: Split, held: Ints) -> dict[Split, Ints]:
+    rows: dict[Split, Ints] = {"train": np.arange(len(annotations.split("train")))}
+    rows[held_from] = np.delete(np.arange(len(annotations.split(held_from))), held)
+    return {split: some for split, some in rows.items() if len(some)}
+
+
+def fold_folders(folder: Path) -> list[Path]:
+    """The folders of a cross-validation's folds. Any other run has none."""
+    count = sum(Run.exists(fold) for fold in folder.glob("fold*/"))
+    return [folder / f"fold{number}" for number in range(count)]
+
+
+def open_folds(work: Work, folder: Path) -> list[Run]:
+    """The folds of a cross-validation; or, for any other run, that run alone."""
+    runs = [Run.open(work, some) for some in fold_folders(folder) or [folder]]
+    if runs[0].folder != folder and len(runs) != (count := runs[0].recipe.train.folds):
+        raise StoreError(
+            f"Run {folder.name} has {len(runs)} of its {count} folds. Run `tapjepa train-probes "
+            f"--run {folder.name}`."
+        )
+    return runs
 
 
 def open_runs(work_root: Path, names: Sequence[str]) -> list[Run]:
+    """The runs of these names, none of which is a whole cross-validation."""
+    return [Run.open(*place) for place in find_runs(work_root, names)]
+
+
+def find_runs(work_root: Path, names: Sequence[str]) -> Iterator[tuple[Work, Path]]:
     """A name is a run of that work folder. A path is the folder of a run in any work folder."""
-    open_work, runs = cache(Work.open), []
+    open_work = cache(Work.open)
     for name in names:
         if "/" not in name:
-            work = open_work(work_root)
-            runs.append(Run.open(work, work.run_folder(name)))
+            yield open_work(work_root), open_work(work_root).run_folder(name)
             continue
         # Not resolved, so that a run that is a link to another disk still finds its work folder.
         folder = Path(os.path.normpath(Path(name).absolute()))
-        if not Run.exists(folder):
+        if not (Run.exists(folder) or fold_folders(folder)):
             raise StoreError(f"There is no run in {name}.")
         home = next((parent for parent in folder.parents if Work.exists(parent)), work_root)
-        runs.append(Run.open(open_work(home), folder))
-    return runs
+        yield open_work(home), folder
 
 
 def parse_replicas(text: str | None, count: int) -> list[int]:

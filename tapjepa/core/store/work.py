@@ -135,7 +135,8 @@ class Work:
     def run_names(self) -> list[str]:
         """The names of the runs, finished or not."""
         folders = sorted(self.root.glob("runs/[!.]*/"))
-        return [f.name for f in folders if any(f.glob("*run.json*")) or any(f.glob("replica*"))]
+        marks = ("*run.json*", "replica*", "fold*/*run.json*")
+        return [f.name for f in folders if any(any(f.glob(mark)) for mark in marks)]
 
 
 def _annotations_in(home: Path) -> Annotations:
