@@ -214,3 +214,25 @@ def test_a_limit_on_address_space_is_named(checkpoint, monkeypatch):
 
     monkeypatch.setattr(mmap, "mmap", refuse)
     assert refusal(checkpoint).endswith("Raise the limit on address space, `ulimit -v`.")
+
+
+def test_another_kind_of_model_is_told_that_only_vjepa_is_supported(tmp_path):
+    tensors = {"embeddings.cls_token": torch.ones(1), "encoder.layer.0.norm1.bias": torch.ones(1)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    torch.save(tensors, tmp_path / "dino.pt")
+    for path, config, cause in (
+        (tmp_path, {"model_type": "dinov2"}, "is a dinov2 model"),
+        (tmp_path, {}, "no predictor"),
+        (tmp_path / "dino.pt", {}, "needs `predictor`"),
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        with pytest.raises(TapJepaError, match=f"{cause}.*Only V-JEPA"):
+            load(path)
+
+
+def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    (config := tmp_path / "config.json").write_text('{"model_type": "dinov2"}')
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: str(config))
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", None)
+    with pytest.raises(TapJepaError, match="someone/dino is a dinov2 model"):
+        open_checkpoint("someone/dino")

@@ -13,9 +13,8 @@ from numcodecs import CRC32C
 from torch import Tensor
 
 from tapjepa.core.errors import TapJepaError, first_few
-from tapjepa.core.system.files import read_json
 from tapjepa.extract.backbone.catalogue import fetch
-from tapjepa.extract.backbone.hub import CONFIG, weight_files
+from tapjepa.extract.backbone.hub import CONFIG, ONLY_VJEPA, read_config, weight_files
 from tapjepa.extract.backbone.tensor_files import map_safetensors, map_torch_file
 
 _UNUSED = re.compile(
@@ -82,7 +81,9 @@ def _meta_weights(path: Path, content: Any) -> dict[str, Tensor]:
     tensors = {}
     for network, weights in networks.items():
         if not isinstance(weights, Mapping):
-            raise TapJepaError(f"{path} needs `predictor`, and `target_encoder` or `ema_encoder`.")
+            raise TapJepaError(
+                f"{path} needs `predictor`, and `target_encoder` or `ema_encoder`. {ONLY_VJEPA}"
+            )
         for key, tensor in weights.items():
             name = _WRAPPERS.sub("", str(key))
             if not isinstance(tensor, Tensor):
@@ -93,14 +94,13 @@ def _meta_weights(path: Path, content: Any) -> dict[str, Tensor]:
 
 
 def _open_hub_folder(folder: Path) -> Checkpoint:
+    config = read_config(folder, str(folder)) if (folder / CONFIG).exists() else {}
     files = weight_files(folder)
     if missing := [path.name for path in (folder / CONFIG, *files) if not path.exists()]:
         raise TapJepaError(
             f"{folder} lacks {first_few(missing)}. Give a folder that `save_pretrained` wrote "
             "with safetensors, or a .pt file itself."
         )
-    if not isinstance(config := read_json(folder / CONFIG), dict):
-        raise TapJepaError(f"{folder / CONFIG} is not a model's configuration.")
     tensors = {}
     for file in files:
         for key, tensor in map_safetensors(file).items():
@@ -109,6 +109,8 @@ def _open_hub_folder(folder: Path) -> Checkpoint:
                 name = name.replace(theirs, ours)
             if not name.startswith(_CLASSIFIER):
                 tensors[name] = tensor
+    if not any(name.startswith("predictor.") for name in tensors):
+        raise TapJepaError(f"{folder} holds a model with no predictor. {ONLY_VJEPA}")
     for index, token in enumerate(tensors.pop("predictor.embeddings.mask_tokens", ())):
         tensors[f"predictor.mask_tokens.{index}"] = token
     for query in [name for name in tensors if ".attn.query." in name]:

@@ -1,12 +1,24 @@
 """Hugging Face's model folders: which files hold the weights, and fetching them."""
 
 from pathlib import Path
+from typing import Any
 
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.files import read_json
 from tapjepa.extract.backbone.download import require_space
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ONLY_VJEPA = "Only V-JEPA 2 and 2.1 are supported as backbones."
+
+
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    """The folder's configuration, unless it is of another kind of model. `name` is for messages."""
+    if not isinstance(config := read_json(folder / CONFIG), dict):
+        raise TapJepaError(f"{folder / CONFIG} is not a model's configuration.")
+    kind = config.get("model_type") or config.get("architecture")
+    if kind and "vjepa" not in str(kind).lower():
+        raise TapJepaError(f"{name} is a {kind} model. {ONLY_VJEPA}")
+    return config
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -46,6 +58,7 @@ def _fetch(repository: str) -> Path:
     cached = try_to_load_from_cache(repository, CONFIG)
     folder = Path(cached if isinstance(cached, str) else hf_hub_download(repository, CONFIG)).parent
     commit = folder.name
+    read_config(folder, repository)
 
     def fetch_missing() -> None:
         names = [path.name for path in weight_files(folder) if not path.exists()]
