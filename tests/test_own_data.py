@@ -199,3 +199,12 @@ def test_likely_slips_are_refused(tmp_path, name, text, message):
     read(tmp_path, CLEAN)
     with pytest.raises(TapJepaError, match=message):
         read(tmp_path, text, name)
+
+
+def test_rulstms_ek100_folder_is_refused_with_a_pointer_to_the_official_files(tmp_path):
+    (tmp_path / "actions.csv").write_text("id,verb,noun,action\n0,0,3,take cupboard\n")
+    for name in ("training", "validation"):
+        (tmp_path / f"{name}.csv").write_text("P01_01_0,P01_01,4,101,0,3,0\n")
+    with pytest.raises(TapJepaError, match="epic-kitchens-100-annotations"):
+        cli("convert-rulstm", tmp_path, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()

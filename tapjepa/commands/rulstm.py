@@ -86,6 +86,12 @@ def _class_names(path: Path) -> Names:
             name, numbers = (
                 (cells[1], cells[2:]) if len(cells) == 4 else (cells[-1], cells[1].split("_"))
             )
+            if name.isdecimal():
+                raise TapJepaError(
+                    f"{path} is laid out as for EK-100, and only RULSTM's ek55 and egtea folders "
+                    "can be converted. EK-100 needs no conversion: give --annotations the official "
+                    "files, from https://github.com/epic-kitchens/epic-kitchens-100-annotations."
+                )
             for field, number, word in zip(spellings, numbers, name.split("_", 1), strict=False):
                 if number.isdecimal():
                     spellings[field][int(number)][word.lower()] += 1
