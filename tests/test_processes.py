@@ -1,9 +1,12 @@
 """Training on many processes."""
 
+import os
+import signal
 import subprocess
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -12,6 +15,7 @@ from hypothesis import strategies as st
 
 from tapjepa import TapJepaError
 from tapjepa.core.store.work import lock_file
+from tapjepa.core.system import board
 from tapjepa.core.system.board import Board
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank
@@ -72,17 +76,47 @@ def test_a_run_resumes_on_another_number_of_processes(trained, toy, processes):
     assert processes > 2 or toy.scores() == trained.scores()
 
 
+def quick_beats():
+    board.BEAT_SECONDS = 0.05
+
+
 def impatient_groups():
+    quick_beats()
     teams.LONGEST_SAVE = timedelta(seconds=2)
 
 
-def test_a_team_outwaits_its_groups_time_out_for_a_lock(toy):
+def test_a_team_outwaits_every_time_out_for_a_lock(toy):
     with locked(lock_file(toy.work, "train-default-0")):
         started = jobs.start(toy.train("probe.replicas=1"), 2, impatient_groups)
         while "Waiting for another job" not in started[0].stderr:
             time.sleep(0.05)
         time.sleep(2.5)
     assert [job.wait() for job in started] == [0, 0], started[1].stderr
+
+
+def fall_silent(number):
+    """A stopped process keeps its sockets open and answers nothing, as one behind a cut link."""
+
+    def stop(*_):
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    quick_beats()
+    if Rank.in_job().number == number:
+        loop.Loop._end_epoch = stop
+
+
+@pytest.mark.parametrize(("silent", "name"), [(1, "process 1"), (0, "the job's first machine")])
+def test_a_process_that_falls_silent_ends_the_job_with_an_error(toy, silent, name):
+    started = jobs.start(toy.train("probe.replicas=1"), 2, partial(fall_silent, silent))
+    other = started[1 - silent]
+    try:
+        other.process.join(30)
+        assert other.process.exitcode == 1
+        assert f"has not heard from {name}" in other.stderr
+    finally:
+        for job in started:
+            job.process.kill()
 
 
 @given(st.integers(1, 16), st.integers(1, 12))
