@@ -13,6 +13,7 @@ from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.objectives import CrossEntropy, FocalLoss, Objective
 from tapjepa.fuse.blocks import in_blocks
+from tapjepa.fuse.spacing import ordered_softmax
 from tapjepa.fuse.stages import fuse_epochs, fuse_replicas
 
 LEAST_MASS = 1e-30
@@ -153,7 +154,9 @@ class Ensemble:
         return np.where(is_scored, total / mass.clip(min=LEAST_MASS), np.nan)
 
     def _scores(self, run: Members, field: FieldName, logits: Logits) -> Floats:
-        if isinstance(self.objective, FocalLoss) or not isinstance(run.objective, FocalLoss):
+        if not isinstance(run.objective, FocalLoss):
+            return ordered_softmax(run.objective, field, logits)
+        if isinstance(self.objective, FocalLoss):
             return run.objective.scores(field, logits)
         implied = run.objective.probabilities(field, logits)
         return np.asarray(implied / implied.sum(axis=-1, keepdims=True))

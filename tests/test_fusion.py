@@ -248,3 +248,12 @@ def test_a_folds_labels_never_shape_what_is_chosen_for_it(rows):
     after = world.fit(actions, good, noise).out_of_fold
     assert all(before[video] == after[video] for video in videos)
     assert before != after
+
+
+def test_a_confident_probes_best_five_keep_their_order():
+    classes = Classes({"action": np.full(8, 10)}, [])
+    logits = np.float16([[-900, -800, -700, -440, -330, -220, -110, 0]])
+    ensemble = Ensemble([Members(CrossEntropy(classes), 1, [0], [1], lambda *_: logits)])
+    ranking = Ranker(ensemble.objective).rank(fused(ensemble, 1), FusionSettings())
+    for scores in (ranking.plain, ranking.balanced):
+        assert np.argsort(-scores[0], kind="stable")[:5].tolist() == [7, 6, 5, 4, 3]
