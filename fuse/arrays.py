@@ -17,15 +17,16 @@ from tapjepa.fuse.challenge_reader import FileScores
 
 
 def metrics(scores: ArrayLike, labels: ArrayLike) -> dict[str, float]:
-    """`top1`, `top5` and `mt5r` in percent, for scores [action, class] and true columns."""
+    """`top1`, `top5` and `mt5r` in percent, for scores [action, class] and true columns.
+
+    A label of -2 or less is a class that has no column, as in `TokenDataset`. It counts as a miss.
+    """
     matrix, true = _matrix(scores, "scores"), np.asarray(labels)
     rows, classes = matrix.shape
-    if (
-        true.shape != (rows,)
-        or true.dtype.kind not in "iu"
-        or not np.isin(true, range(classes)).all()
-    ):
+    if true.shape != (rows,) or true.dtype.kind not in "iu" or true.max() >= classes:
         raise TapJepaError(f"labels must be {rows} whole numbers from 0 to {classes - 1}.")
+    if (true == -1).any():
+        raise TapJepaError("Some labels are -1, which means hidden, so they cannot be scored.")
     is_true = top_columns(matrix) == true[:, None]
     in_five = is_true.any(axis=1)
     return {

@@ -1,38 +1,37 @@
 """Making a run of another model's scores, so that it can be compared and fused like ours."""
 
 import zipfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from tapjepa.core.arrays import Doubles, Floats
-from tapjepa.core.data.annotations import dataset_classes
+from tapjepa.core.arrays import Doubles, Floats, Ints
+from tapjepa.core.data.annotations import answerable_labels, dataset_classes
 from tapjepa.core.data.holdout import holdout_split
-from tapjepa.core.data.labels import Classes, LabelSpace, pair_codes, split_codes
+from tapjepa.core.data.labels import Classes, FieldName, LabelSpace, pair_codes, split_codes
 from tapjepa.core.data.windows import EVALUATION
-from tapjepa.core.errors import TapJepaError
+from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import FusionSettings
-from tapjepa.core.scoring.objectives import LEAST_PROBABILITY
 from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run
 from tapjepa.core.store.tokens import TokenStore, has_store
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.console import say
 from tapjepa.core.system.locks import locked
+from tapjepa.fuse.blocks import in_blocks
 from tapjepa.fuse.challenge_reader import (
     MAX_JSON_BYTES,
+    MINUS_INFINITY,
     NO_PAIR,
     FileScores,
     read_results,
     require_ids,
     scores_in,
 )
+from tapjepa.fuse.spacing import kept_apart
 
 Kind = Literal["logits", "probabilities"]
-LEAST_LOGIT = -1e4
-"""Relative to a row's best."""
 
 
 def add_run(
@@ -119,8 +118,23 @@ def _read(path: Path, run: Run, part: Part, kind: Kind) -> tuple[list[int], File
         raise TapJepaError(
             f"The scores in {path} sum to 1, as logits do not. Try --scores probabilities."
         )
+    _require_a_possible_class(path, ids, scores)
     places = {name: row for row, name in enumerate(actions.ids)}
     return [places[name] for name in ids], scores
+
+
+def _require_a_possible_class(path: Path, ids: list[str], scores: FileScores) -> None:
+    is_blank = {f: some.max(axis=1) <= MINUS_INFINITY for f, some in scores.annotated.items()}
+    if scores.pairs is not None and scores.pair_scores is not None:
+        lists_pairs = scores.pairs[:, 0] != NO_PAIR
+        is_blank["action"] = lists_pairs & (scores.pair_scores.max(axis=1) <= MINUS_INFINITY)
+    for field, rows in is_blank.items():
+        if blank := [ids[row] for row in np.flatnonzero(rows)]:
+            raise TapJepaError(
+                f"{path} rules out every {field} for {first_few(blank)}: the probabilities are "
+                "all 0, or the logits all -Infinity. Score those actions, or leave out any that "
+                "has no clip."
+            )
 
 
 def _are_probabilities(scores: Doubles) -> bool:
@@ -137,8 +151,8 @@ def _log(path: Path, probabilities: Doubles) -> Doubles:
             f"{path} has scores from {given.min():g} to {given.max():g}, so they are not "
             "probabilities. Try --scores logits."
         )
-    logs = np.log(probabilities.clip(min=LEAST_PROBABILITY))
-    return np.where(probabilities == -np.inf, -np.inf, logs)
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(probabilities.clip(min=0)))
 
 
 def _read_arrays(path: Path, run: Run) -> tuple[list[str], FileScores]:
@@ -170,40 +184,68 @@ def _read_arrays(path: Path, run: Run) -> tuple[list[str], FileScores]:
             raise TapJepaError(f"{path}: {key} has scores that are NaN or +Infinity.")
         return np.asarray(array, np.float64)
 
-    annotated = {
-        field: matrix(field, len(names)) for field, names in annotations.space.names.items()
-    }
+    def has_columns(key: str, labels: Ints) -> bool:
+        return bool(arrays[key].shape[1:] == labels.shape)
+
+    answerable = answerable_labels(annotations, run.trained)
+    columns: dict[FieldName, Ints] = {}
+    annotated: dict[FieldName, Doubles] = {}
+    for field, names in annotations.space.names.items():
+        every = np.arange(len(names))
+        columns[field] = every if has_columns(field, every) else answerable[field]
+        annotated[field] = np.full((len(ids), len(names)), -np.inf)
+        annotated[field][:, columns[field]] = matrix(field, len(columns[field]))
     if not (annotations.space.has_pairs and "action" in arrays):
         return ids, FileScores(annotated)
-    codes = dataset_classes(annotations, annotations.split("train")).labels["action"]
-    if (pairs := arrays.get("pairs")) is not None:
-        if pairs.shape[1:] != (2,) or pairs.dtype.kind not in "iu":
-            raise TapJepaError(f"{path}: pairs must be whole numbers [action class, 2].")
-        codes = pair_codes(*pairs.astype(np.int64).T)
-    scores = matrix("action", len(codes))
+    codes, labelled = (
+        answerable["action"],
+        dataset_classes(annotations, run.trained).labels["action"],
+    )
+    if "pairs" in arrays:
+        codes = _listed_pairs(path, arrays["pairs"], columns["verb"], columns["noun"])
+        scores = matrix("action", len(codes))
+    elif len(labelled) > len(codes) and has_columns("action", labelled):
+        # TokenDataset once had these columns, and they tell a model which pairs are held out.
+        say(f"Ignoring {len(labelled) - len(codes):,} pairs of {path} that train does not have.")
+        scores = matrix("action", len(labelled))[:, np.isin(labelled, codes)]
+    else:
+        scores = matrix("action", len(codes))
     return ids, FileScores(annotated, np.broadcast_to(codes, scores.shape), scores)
+
+
+def _listed_pairs(path: Path, pairs: np.ndarray, verbs: Ints, nouns: Ints) -> Ints:
+    """The codes of pairs [class, 2], which give columns of the file's verb and noun scores."""
+    has_shape = pairs.shape[1:] == (2,) and pairs.dtype.kind in "iu"
+    if not (has_shape and ((pairs >= 0) & (pairs < [len(verbs), len(nouns)])).all()):
+        raise TapJepaError(
+            f"{path}: pairs must be whole numbers [action class, 2], each a column of verb and "
+            "a column of noun."
+        )
+    return pair_codes(verbs[pairs[:, 0]], nouns[pairs[:, 1]])
 
 
 def _logits(scores: FileScores, classes: Classes) -> Floats:
     """[action, class]. A pair with no score of its own takes its verb's plus its noun's."""
-    fields: Sequence[Doubles] = [_from_best(some) for some in scores.annotated.values()]
-    if not classes.pairs:
-        return np.hstack(fields).astype(np.float32)
-    verbs, nouns = split_codes(classes.labels["action"])
-    pairs = fields[0][:, verbs] + fields[1][:, nouns]
-    if scores.pairs is not None and scores.pair_scores is not None:
-        for row in np.flatnonzero(scores.pairs[:, 0] != NO_PAIR):
-            columns = classes.columns("action", scores.pairs[row])
-            own = _from_best(scores.pair_scores[row][columns >= 0])
-            if len(own):
-                # The pairs that a file leaves out rank below all that it lists.
-                pairs[row] += own.min() - pairs[row].max() - 0.1
-                pairs[row, columns[columns >= 0]] = own
-    return np.hstack([*fields, pairs], dtype=np.float32)
+    fields = [_finite(some) for some in scores.annotated.values()]
+    if classes.pairs:
+        verbs, nouns = split_codes(classes.labels["action"])
+        fields.append(pairs := fields[0][:, verbs] + fields[1][:, nouns])
+        if scores.pairs is not None and scores.pair_scores is not None:
+            for row in np.flatnonzero(scores.pairs[:, 0] != NO_PAIR):
+                columns = classes.columns("action", scores.pairs[row])
+                if len(own := _finite(scores.pair_scores[row][columns >= 0])):
+                    own = kept_apart(own)
+                    # The pairs that a file leaves out rank below all that it lists.
+                    pairs[row] = (pairs[row] - pairs[row].max()) + (own.min() - 0.1)
+                    pairs[row, columns[columns >= 0]] = own
+    logits = np.empty((len(fields[0]), sum(classes.sizes)), np.float32)
+
+    def convert(block: slice) -> None:
+        logits[block] = np.hstack([kept_apart(field[block]) for field in fields])
+
+    in_blocks(convert, *logits.shape)
+    return logits
 
 
-def _from_best(logits: Doubles) -> Doubles:
-    finite = logits.clip(min=-1e300)
-    return np.asarray(
-        (finite - finite.max(axis=-1, keepdims=True, initial=-1e300)).clip(min=LEAST_LOGIT)
-    )
+def _finite(logits: Doubles) -> Doubles:
+    return logits.clip(MINUS_INFINITY, -MINUS_INFINITY)

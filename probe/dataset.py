@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from tapjepa.core.data.annotations import Actions, Split, dataset_classes
+from tapjepa.core.arrays import Ints
+from tapjepa.core.data.annotations import Actions, Split, answerable_labels
 from tapjepa.core.data.holdout import copies_of, holdout_rows, holdout_split, videos_also_in_train
-from tapjepa.core.data.labels import FieldName
+from tapjepa.core.data.labels import Classes, FieldName, LabelSpace
 from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids, each_clip
 from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.nn.codec import decode
@@ -26,8 +27,9 @@ class TokenDataset(Dataset[dict[str, Any]]):
     """The actions of a split that have a clip.
 
     An item has `id`, `tokens` (float32 [N, D]) and an int for each field. That int is a place in
-    `class_names[field]`, which is the same for every split, or -1 for a hidden label. Without a
-    validation.csv, "validation" is the videos that are held out of train.csv, and "train" the rest.
+    `class_names[field]`, which is the same for every split. It is -1 for a hidden label, and -2 or
+    less for a class that only held-out actions have. Without a validation.csv, "validation" is the
+    videos that are held out of train.csv, and "train" the rest.
     """
 
     def __init__(self, work: str | Path, split: Split) -> None:
@@ -54,11 +56,15 @@ class TokenDataset(Dataset[dict[str, Any]]):
         trained = annotations.split("train").take(_rows_of(store.work, "train")[1])
         if split == "validation":
             _note_trained_videos(store, trained, actions.take(rows))
-        self.classes = dataset_classes(annotations, trained)
-        self.space, self.fields = annotations.space, annotations.space.fields
+        known, all_names = answerable_labels(annotations, trained), annotations.space.names
+        self.space = LabelSpace({f: [names[n] for n in known[f]] for f, names in all_names.items()})
+        self.classes = Classes.count(
+            self.space, {f: _columns(known[f], labels) for f, labels in trained.annotated.items()}
+        )
+        self.fields = self.space.fields
         self.ids = [actions.ids[row] for row in self._rows.tolist()]
         self.labels = {field: np.full(len(self), NO_LABEL) for field in self.fields} | {
-            field: self.classes.columns(field, labels[self._rows])
+            field: _columns(known[field], labels[self._rows])
             for field, labels in actions.labels.items()
         }
         self.token_width, self.encoder_tokens = store.layout.width, store.layout.encoder_tokens
@@ -111,6 +117,13 @@ class TokenDataset(Dataset[dict[str, Any]]):
         view = next(v for v in (views[int(self._view_number)], *views) if self._usable[v][row])
         (clip,) = clip_ids(view, self._actions, [row])
         return clip
+
+
+def _columns(known: Ints, labels: Ints) -> Ints:
+    """Each label's place among the known. Other classes stay apart, as MT5R needs: -2, -3, ..."""
+    unknown = np.setdiff1d(labels, known)
+    below_hidden = NO_LABEL - 1 - np.searchsorted(unknown, labels)
+    return np.where(np.isin(labels, unknown), below_hidden, np.searchsorted(known, labels))
 
 
 def _note_trained_videos(store: TokenStore, trained: Actions, validation: Actions) -> None:

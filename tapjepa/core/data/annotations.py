@@ -146,3 +146,15 @@ def dataset_classes(annotations: Annotations, trained: Actions) -> Classes:
         actions.labels["action"] for actions in annotations.splits.values() if actions.annotated
     ]
     return Classes.count(annotations.space, trained.annotated).including(np.concatenate(labelled))
+
+
+def answerable_labels(annotations: Annotations, trained: Actions) -> Labels:
+    """For each field, the sorted labels that a model of one's own has columns for.
+
+    EK-100's verbs and nouns are published lists. Any other class counts only if it is trained on,
+    because it would otherwise be known from a held-out label.
+    """
+    labels = {name: np.unique(some) for name, some in trained.labels.items()}
+    if annotations.layout == "epic":
+        labels |= {name: np.arange(len(names)) for name, names in annotations.space.names.items()}
+    return labels
