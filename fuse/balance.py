@@ -51,6 +51,12 @@ def recall_weight(prior: Floats) -> Floats:
     return np.asarray(-np.expm1(-expected_rows) / expected_rows, np.float32)
 
 
+def untuned_shift(classes: Classes) -> Floats:
+    """What the untuned balance adds to the log probability of each class of every field."""
+    weights = [recall_weight(classes.prior(field)) for field in classes.fields]
+    return np.asarray(UNTUNED_POWER * np.log(np.concatenate(weights)))
+
+
 class Balancer:
     """Balances the log probabilities of a set of classes."""
 

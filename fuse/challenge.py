@@ -18,6 +18,7 @@ from tapjepa.core.system.files import replacing
 MEMBER = "test.json"
 HEADER = {"version": "0.2", "challenge": "action_anticipation"}
 ACTION_KEYS = 100
+LEAST_GAP_SECONDS = 1.0
 BLOCK_NUMBERS = 500_000
 MOST_BYTES_A_NUMBER = 32
 

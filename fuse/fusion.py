@@ -18,7 +18,15 @@ from tapjepa.fuse.blocks import in_threads
 from tapjepa.fuse.ensemble import Ensemble, Members
 from tapjepa.fuse.fitting import Fit, Remembered, fit_fusion
 from tapjepa.fuse.history import History
-from tapjepa.fuse.members import Selection, members_of, require_same_dataset, scan_of
+from tapjepa.fuse.members import (
+    Selection,
+    came_balanced,
+    members_of,
+    require_first_gap_kept,
+    require_same_dataset,
+    scan_of,
+    without_balance,
+)
 from tapjepa.fuse.memory import BLOCK_ROWS
 from tapjepa.fuse.ranking import Ranker, Ranking
 from tapjepa.fuse.results import Results
@@ -35,6 +43,7 @@ class Fusion:
         self, runs: Sequence[Run], settings: FusionSettings, selections: Sequence[Selection] = ()
     ) -> None:
         require_same_dataset(runs, fused=True)
+        require_first_gap_kept(runs)
         self.runs, self.settings = runs, settings
         self.selections = selections or [Selection.of(run, settings) for run in runs]
         self.recogniser = next((s for s in self.selections if s.can_recognise), None)
@@ -86,7 +95,9 @@ class Fusion:
             members = []
             for selection, scored in zip(self.selections, self._scored_rows, strict=True):
                 rows = scored if part.rows == "holdout" else np.arange(len(self.actions(part)))
-                members.append(members_of(selection, part, rows))
+                stored = members_of(selection, part, rows)
+                would_repeat = self.settings.balance == "auto" and came_balanced(selection.run)
+                members.append(without_balance(stored) if would_repeat else stored)
             self._ensembles[part] = Ensemble(self._with_even_imports(members))
         return self._ensembles[part]
 

@@ -1,6 +1,7 @@
 """Opening the stored scores of runs, for fusion."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple, Protocol, Self
 
@@ -15,6 +16,7 @@ from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import Facts, judge_overlap
 from tapjepa.core.store.replicas import scores_name
 from tapjepa.core.store.runs import HOLDOUT, Part, Run
+from tapjepa.fuse.balance import untuned_shift
 from tapjepa.fuse.blocks import in_blocks, in_threads
 from tapjepa.fuse.ensemble import Members
 from tapjepa.fuse.memory import Scan, recognised
@@ -79,6 +81,17 @@ def members_of(selection: Selection, part: Part, rows: Ints) -> Members:
     return Members(objective, run.recipe.probe.replicas, replicas, epochs, logits)
 
 
+def came_balanced(run: Run) -> bool:
+    """Whether a run is another model's scores that were added with `--balanced`."""
+    return run.stored.imported and run.recipe.fusion.balance == "off"
+
+
+def without_balance(members: Members) -> Members:
+    """Balanced scores with the prior put back, so that fusion's own balance is their only one."""
+    shift = untuned_shift(members.classes)
+    return replace(members, logits=lambda *which: members.logits(*which) - shift)
+
+
 def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
     """What the last epoch's probes recognised in the videos of a part."""
     run = selection.run
@@ -110,6 +123,17 @@ def require_same_dataset(runs: Sequence[Run], fused: bool) -> None:
                 f"{first.folder} and {run.folder} are not of one dataset",
                 "Only runs with the same test actions, labels and class numbers go together.",
             )
+
+
+def require_first_gap_kept(runs: Sequence[Run]) -> None:
+    """A fusion has its first run's gap, so no other run may have seen later frames."""
+    first, latest = runs[0], min(runs, key=lambda run: run.recipe.clip.gap)
+    if latest.recipe.clip.gap < first.recipe.clip.gap:
+        raise TapJepaError(
+            f"{latest.folder} has a gap of {latest.recipe.clip.gap:g} s, so a fusion with it does "
+            f"not anticipate by the {first.recipe.clip.gap:g} s of {first.folder}. Leave it out, "
+            "or name it first to make a fusion at its shorter gap."
+        )
 
 
 def _meaning(run: Run, other: Run) -> Facts:

@@ -16,15 +16,19 @@ from tapjepa.core.store.lineage import judge
 from tapjepa.core.store.runs import HOLDOUT, TEST, Run
 from tapjepa.core.system.console import say
 from tapjepa.core.system.files import write_bytes
-from tapjepa.fuse.challenge import Supervision, write_challenge
+from tapjepa.fuse.challenge import LEAST_GAP_SECONDS, Supervision, write_challenge
 from tapjepa.fuse.fusion import Fusion
+from tapjepa.fuse.members import came_balanced
 
 Rows = Literal["test", "validation", "holdout"]
 
 
 def fusion_settings(runs: Sequence[Run], saved: Path | None, sets: Iterable[str]) -> FusionSettings:
-    """The first run's own settings, then those of a file, then `--set`."""
-    own = runs[0].recipe
+    """The first run's own settings, then those of a file, then `--set`.
+
+    Scores that came balanced switch balance off for themselves alone, so their run is passed over.
+    """
+    own = next((run for run in runs if not came_balanced(run)), runs[0]).recipe
     recipe = own.updated(read_settings(saved) if saved else {}).with_sets(sets)
     fixed, now = (lineage.extraction_settings(r) | lineage.probe_settings(r) for r in (own, recipe))
     judge(fixed, now).require_current(
@@ -73,6 +77,7 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
             f"{first.work.root} has no {lacking}. Add one and extract it, or put the run to use "
             "with `tapjepa predict` or `tapjepa export`."
         )
+    _require_challenge_gap(fusion, rows)
     saved, text = settings_path(out), fusion_as_toml(fusion.fit.settings).encode()
     if keep and saved.exists() and saved.samefile(keep) and saved.read_bytes() != text:
         raise TapJepaError(f"The settings of {out} would replace {keep}. Give another --out.")
@@ -85,7 +90,6 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
         say(note)
     if unseen := fusion.ensemble(part).count_without_clip(len(actions)):
         say(f"{unseen} {rows} actions have no clip, and get the training prior.")
-    supervision = Supervision.of(any(run.stored.trained_on_validation for run in fusion.runs))
     scores, classes = fusion.scores(part), fusion.ensemble().classes
     today = first.work.annotations
     if today.layout == "plain" and (fusion.space, classes.annotated.sizes) != (
@@ -93,8 +97,31 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
         today.space.sizes,
     ):
         scores, classes = _renumbered(scores, classes, fusion.space, today.space)
-    write_challenge(out, actions.ids, scores, classes, supervision)
+    write_challenge(out, actions.ids, scores, classes, _supervision(fusion))
     write_bytes(saved, text)
+
+
+def _require_challenge_gap(fusion: Fusion, rows: Rows) -> None:
+    """Only EK-100's test file goes to the challenge. Its validation file may be for a study."""
+    first = fusion.runs[0]
+    if fusion.annotations.layout != "epic" or first.recipe.clip.gap >= LEAST_GAP_SECONDS:
+        return
+    breach = (
+        f"Run {first.name} has clip.gap={first.recipe.clip.gap:g}, and the challenge allows no "
+        f"frame from the last {LEAST_GAP_SECONDS:g} s before an action."
+    )
+    if rows == "test":
+        raise TapJepaError(
+            f"{breach} Extract into another --work with clip.gap={LEAST_GAP_SECONDS:g}, or judge "
+            "this run with `tapjepa compare`."
+        )
+    say(f"{breach} Its figures cannot be compared with the challenge's.")
+
+
+def _supervision(fusion: Fusion) -> Supervision:
+    if levels := fusion.settings.supervision:
+        return Supervision(*levels)
+    return Supervision.of(any(run.stored.trained_on_validation for run in fusion.runs))
 
 
 def _renumbered(
