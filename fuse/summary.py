@@ -8,18 +8,39 @@ import numpy as np
 from tapjepa.core.arrays import Floats
 from tapjepa.core.data.labels import Classes, FieldName, Labels
 from tapjepa.core.recipe import FusionSettings
-from tapjepa.core.scoring.metrics import Figure, Hits, class_mean_figure, hits_of, top_labels
+from tapjepa.core.scoring.metrics import (
+    Figure,
+    Hits,
+    class_mean_figure,
+    hits_of,
+    leading_metric,
+    top_labels,
+)
 from tapjepa.core.store.runs import HOLDOUT
 from tapjepa.core.system.console import format_table
 from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.fusion import Fusion
-from tapjepa.fuse.results import Results
+from tapjepa.fuse.results import Metric, Results
 
 BASELINE = "frequency baseline"
+MODEL = "this model"
 PAPER = "stages 1 and 2"
 BALANCED = "balanced"
 WITH_HISTORY = "with history"
 HISTORY_GAIN = "history's gain"
+
+
+Table = dict[str, dict[FieldName, Figure]]
+
+
+def against_baseline(results: Results, baseline: Results, metric: Metric) -> Table:
+    """One metric of the frequency baseline and of a model, and their paired difference."""
+    rows = {
+        BASELINE: baseline.figures(),
+        MODEL: results.figures(),
+        "gain": results.figures(baseline),
+    }
+    return {name: {f: some[metric] for f, some in row.items()} for name, row in rows.items()}
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,11 @@ class Summary:
     def results(self) -> Results:
         """Those of the whole fusion."""
         return self.fusion.results(HOLDOUT).take(self.fusion.held_rows)
+
+    @cached_property
+    def baseline(self) -> Results:
+        """Those of always answering with the most frequent training classes."""
+        return Results.by_frequency(self.fusion.held_out, self.fusion.ensemble().classes)
 
     @cached_property
     def results_without_history(self) -> Results:
@@ -48,7 +74,7 @@ class Summary:
         single = [replace(last_epoch[0], converged=last_epoch[0].converged[:1])]
         stage_1 = FusionSettings(replica_weights=fusion.settings.replica_weights)
         steps = {
-            BASELINE: Results.by_frequency(fusion.held_out, ensemble.classes).plain,
+            BASELINE: self.baseline.plain,
             "one replica": self._fused_labels(Ensemble(single), FusionSettings()),
             "stage 1": self._fused_labels(Ensemble(last_epoch), stage_1),
             PAPER: _best_labels(fusion.paper_scores[fusion.held_rows], ensemble.classes),
@@ -64,7 +90,7 @@ class Summary:
         return _best_labels(fused, ensemble.classes)
 
     @cached_property
-    def figures(self) -> dict[str, dict[FieldName, Figure]]:
+    def figures(self) -> Table:
         """Each step's MT5R; and history's gain, which is a paired difference."""
         actions = self.fusion.held_out
         rows: dict[str, dict[FieldName, np.ndarray]] = {s: dict(h) for s, h in self.hits.items()}
@@ -100,10 +126,17 @@ class Summary:
             return "No video was held out, so there is no table and nothing was fitted."
         videos = len(set(actions.video_ids))
         intervals = "with 95% intervals over videos" if videos > 1 else "too few for an interval"
-        table: list[list[object]] = [["", *actions.labels]]
-        table += [[step, *row.values()] for step, row in self.figures.items()]
-        title = f"Held-out MT5R on {len(actions):,} actions of {videos} videos, {intervals}"
-        return "\n".join(filter(None, [title, format_table(table), self.history_note()]))
+        scope = f"on {len(actions):,} actions of {videos} videos, {intervals}"
+        sections = [f"Held-out MT5R {scope}\n{_as_text(self.figures)}", self.history_note()]
+        if leading_metric(self.fusion.space) == "top1":
+            top1 = against_baseline(self.results, self.baseline, "top1")
+            sections.insert(0, f"Held-out top-1 {scope}\n{_as_text(top1)}\n")
+        return "\n".join(filter(None, sections))
+
+
+def _as_text(table: Table) -> str:
+    rows: list[list[object]] = [[name, *row.values()] for name, row in table.items()]
+    return format_table([["", *table[BASELINE]], *rows])
 
 
 def _best_labels(fused: Floats, classes: Classes) -> Labels:

@@ -2,10 +2,12 @@ import csv
 import gzip
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.scoring.metrics import top_columns
 from tapjepa.fuse.challenge import Supervision, untied, write_challenge
 from tests.conftest import copy_of
-from tests.toys import cli, read_zip, sets
+from tests.toys import cli, printed, read_zip, sets
 
 SCORES = arrays(
     np.float32, (3, 12), elements=st.floats(-1e4, 1e4, width=32) | st.sampled_from([0, 1, -1])
@@ -266,3 +268,42 @@ def test_a_repeated_flag_is_never_dropped(trained, line):
 def test_absurd_flags_are_refused(extracted, flag):
     with pytest.raises((TapJepaError, BadParameter)):
         cli(*extracted.extract(), flag)
+
+
+def test_the_supervision_levels_can_be_set_and_are_saved(trained, tmp_path):
+    chosen = sets("fusion.supervision=2,1,5")
+    cli("submission", "--work", trained.work, "--out", tmp_path / "a.zip", *chosen)
+    again = trained.submit("--fusion", tmp_path / "a.fusion.toml")
+    for document in (read_zip(tmp_path / "a.zip"), again):
+        assert [document[f"sls_{key}"] for key in ("pt", "tl", "td")] == [2, 1, 5]
+
+
+def test_a_short_gap_reaches_neither_the_challenge_nor_a_fusion_at_a_longer_gap(
+    trained, tmp_path, no_workers
+):
+    late = replace(trained, work=tmp_path / "late")
+    cli(*late.extract("clip.gap=0.1", "cache.draws=0"))
+    cli(*late.train("train.epochs=1", "train.holdout=1"))
+    theirs, ours = (f"--run={run}" for run in (late.work / "runs/default", "alone"))
+    for runs in ([theirs], [theirs, ours]):
+        with pytest.raises(TapJepaError, match="no frame from the last 1 s"):
+            trained.submit(*runs)
+    for split in ("test", "validation"):
+        with pytest.raises(TapJepaError, match=r"gap of 0\.1 s"):
+            trained.submit(ours, theirs, f"--split={split}")
+    assert len(trained.submit(theirs, ours, "--split=validation")["results"]) == 12
+
+
+def test_with_few_classes_top_1_and_its_baseline_lead(learnt, trained, tmp_path):
+    """The toy's 3 verbs, 4 nouns and 12 actions are equally frequent, and it is learnt in full."""
+    summary = printed("submission", "--work", learnt.work, "--out", tmp_path / "a.zip")
+    cost = printed("export", "--work", learnt.work, "--replicas=0", "--out", tmp_path / "model")
+    card = (tmp_path / "model/README.md").read_text().partition("## Results\n\n```\n")[2]
+    for text in (summary, card):
+        title, _, baseline, model = text.splitlines()[:4]
+        assert title.startswith("Held-out top-1")
+        assert re.findall(r"([\d.]+) \[", baseline) == ["33.33", "25.00", "8.33"]
+        assert re.findall(r"([\d.]+) \[", model) == ["100.00"] * 3
+    assert re.search(r"Held out +frequency baseline .*\nverb top-1 +33\.33", cost)
+    many = printed("submission", "--work", trained.work, "--out", tmp_path / "a.zip")
+    assert many.startswith("Held-out MT5R")

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from tapjepa.core.arrays import Ints, Logits
 from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.scoring.metrics import leading_metric
 from tapjepa.core.store.runs import Part
 from tapjepa.core.system.console import format_table, say
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection
 from tapjepa.fuse.results import METRIC_NAMES
-from tapjepa.fuse.summary import Summary
+from tapjepa.fuse.summary import BASELINE, MODEL, Summary
 from tapjepa.inference.saved import ProbeId, shared_header
 
 
@@ -95,9 +96,16 @@ class Slimmer:
         )
         if not len(actions):
             return f"{title} No video was held out, so what that costs is not known."
-        rows: list[list[object]] = [["Held out", "all probes", "this model", "change"]]
         full = Summary(self._full).results
-        columns = full.figures(), slim.results.figures(), slim.results.figures(minus=full)
-        for field, metric in product(columns[0], METRIC_NAMES):
-            rows.append([f"{field} {METRIC_NAMES[metric]}", *(c[field][metric] for c in columns)])
+        columns = {
+            "all probes": full.figures(),
+            MODEL: slim.results.figures(),
+            "change": slim.results.figures(minus=full),
+        }
+        if leading_metric(self.fusion.space) == "top1":
+            columns = {BASELINE: slim.baseline.figures()} | columns
+        rows: list[list[object]] = [["Held out", *columns]]
+        for field, metric in product(columns[MODEL], METRIC_NAMES):
+            figures = (column[field][metric] for column in columns.values())
+            rows.append([f"{field} {METRIC_NAMES[metric]}", *figures])
         return f"{title}\n{format_table(rows)}"

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from tapjepa.core.arrays import Doubles, Ints, Logits, Mask
 from tapjepa.core.data.annotations import Actions, Annotations
-from tapjepa.core.data.labels import Classes, FieldName, Labels
+from tapjepa.core.data.labels import Classes, FieldName, Labels, LabelSpace
 
 Subset = Literal["overall", "unseen", "tail"]
+FEW_CLASSES = 50
+"""Among this many, five blind guesses are right one time in ten."""
 RESAMPLES = 1000
 NORMAL_975 = 1.96
 STUDENT_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447)
@@ -36,6 +38,11 @@ class Figure(NamedTuple):
 
 
 Figures = dict[Subset, dict[FieldName, Figure]]
+
+
+def leading_metric(space: LabelSpace) -> Literal["top1", "mt5r"]:
+    """The metric to show first. Where few actions are possible, any five guesses do well."""
+    return "top1" if math.prod(space.sizes) <= FEW_CLASSES else "mt5r"
 
 
 def top_columns(scores: Logits, count: int = 5) -> Ints:
