@@ -9,6 +9,7 @@ import numpy as np
 from tapjepa.core.arrays import Mask
 from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.windows import SECOND_NS, Window
+from tapjepa.core.scoring.metrics import leading_metric
 from tapjepa.core.store.runs import HOLDOUT
 from tapjepa.extract.footage import jpeg_stills
 from tapjepa.extract.video.sources import Source, find_sources
@@ -48,11 +49,12 @@ def choose_examples(summary: Summary, wanted: Mask, roots: Sequence[Path]) -> li
     actions, annotations = chosen.actions, fusion.annotations
     sources = find_sources([r for r in roots if r.is_dir()], set(actions.video_ids), annotations)
     remembered, space = _remembered(fusion, actions), annotations.space
+    ranking = chosen.plain if leading_metric(space) == "top1" else chosen.final
     return [
         Example(
             actions.ids[row],
             space.name("action", int(actions.labels["action"][row])),
-            [space.name("action", label) for label in chosen.final["action"][row].tolist()],
+            [space.name("action", label) for label in ranking["action"][row].tolist()],
             remembered.get(row, ""),
             _stills(sources[video], int(actions.start_ns[row]), fusion.runs[0].recipe.window),
         )

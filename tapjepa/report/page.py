@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a run."""
+"""One self-contained HTML page about a run, or about held-out results alone."""
 
 import base64
 import math
@@ -9,21 +9,20 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tapjepa.core.data.labels import FieldName
+from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import FusionSettings, Recipe
-from tapjepa.core.scoring.metrics import Figure, class_mean, subset_figures
+from tapjepa.core.scoring.metrics import class_mean, leading_metric, subset_figures
 from tapjepa.core.store.replicas import EpochEntry
 from tapjepa.core.store.runs import Run
 from tapjepa.core.system.files import write_bytes
+from tapjepa.fuse.confusion import confusions
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection
-from tapjepa.fuse.results import METRIC_NAMES, MetricFigures, Results
-from tapjepa.fuse.summary import BALANCED, PAPER, Summary
+from tapjepa.fuse.results import METRIC_NAMES, Metric, MetricFigures, Results
+from tapjepa.fuse.summary import BALANCED, PAPER, Summary, Table, against_baseline
 from tapjepa.report import charts
 from tapjepa.report.examples import choose_examples
-
-Table = dict[str, dict[FieldName, Figure]]
 
 
 def fusion_so_far(run: Run, settings: FusionSettings) -> Fusion:
@@ -36,11 +35,11 @@ def fusion_so_far(run: Run, settings: FusionSettings) -> Fusion:
 
 def write_report(fusion: Fusion, out: Path, data_roots: Sequence[Path]) -> None:
     """Write the page of one run. It shows frames if the videos are under `data_roots`."""
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise TapJepaError(f"--out must end in .html, and {out} does not.")
+    _require_html(out)
     (selection,) = fusion.selections
     run, settings = selection.run, fusion.fit.settings
     content = {
+        "title": run.name,
         "run": run,
         "selection": selection,
         "fields": run.classes.fields,
@@ -53,6 +52,23 @@ def write_report(fusion: Fusion, out: Path, data_roots: Sequence[Path]) -> None:
     }
     if len(fusion.held_out):
         content |= _held_out_results(Summary(fusion), data_roots)
+    _render("run.html", content, out)
+
+
+def write_results_report(
+    title: str, results: Results, baseline: Results, space: LabelSpace, out: Path
+) -> None:
+    """Write a page of held-out results alone. `baseline` is that of frequency, on the same rows."""
+    _require_html(out)
+    _render("results.html", {"title": title} | _results_content(results, baseline, space), out)
+
+
+def _require_html(out: Path) -> None:
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise TapJepaError(f"--out must end in .html, and {out} does not.")
+
+
+def _render(template: str, content: dict[str, Any], out: Path) -> None:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -60,28 +76,45 @@ def write_report(fusion: Fusion, out: Path, data_roots: Sequence[Path]) -> None:
     )
     templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
     templates.tests["nan"] = math.isnan
-    write_bytes(out, templates.get_template("report.html").render(content).encode())
+    write_bytes(out, templates.get_template(template).render(content).encode())
 
 
 def _curves(run: Run, fusion: Fusion) -> dict[str, bytes]:
     shown = set(run.replica_numbers) - set(run.replicas_that_are("diverged"))
     logs = {number: run.replicas[number].log(EpochEntry) for number in sorted(shown)}
     curves = {"Training loss": {n: [entry.loss for entry in log] for n, log in logs.items()}}
+    metric = leading_metric(fusion.space)
     for field in run.classes.fields if len(fusion.held_out) else ():
-        lines = {n: [entry.mt5r.get(field) for entry in log] for n, log in logs.items()}
-        curves[f"Held-out {field} MT5R"] = lines
+        lines = {n: [getattr(entry, metric).get(field) for entry in log] for n, log in logs.items()}
+        curves[f"Held-out {field} {METRIC_NAMES[metric]}"] = lines
     fused = fusion.settings.epochs(run.recipe.train.epochs)
     return {title: charts.by_epoch(title, lines, fused) for title, lines in curves.items()}
 
 
+def _results_content(results: Results, baseline: Results, space: LabelSpace) -> dict[str, Any]:
+    metric = leading_metric(space)
+    leading = against_baseline(results, baseline, metric)
+    return {
+        "fields": space.fields,
+        "actions": results.actions,
+        "metric": METRIC_NAMES[metric],
+        "tables": {
+            f"{_heading(metric)} against the baseline": _capitalised(leading),
+            "Every metric": _by_metric(results.figures()),
+        },
+        "participants": _by_participant(results, metric),
+        "confusions": confusions(results, space),
+    }
+
+
 def _held_out_results(summary: Summary, data_roots: Sequence[Path]) -> dict[str, Any]:
     fusion, results = summary.fusion, summary.results
-    steps, final = (
-        [step for step in (PAPER, BALANCED) if step in summary.hits],
-        results.hits("mt5r"),
-    )
-    return {
-        "tables": _tables(summary),
+    steps = [step for step in (PAPER, BALANCED) if step in summary.hits]
+    is_success = results.hits(leading_metric(fusion.space))["action"]
+    content = _results_content(results, summary.baseline, fusion.space)
+    return content | {
+        "tables": content["tables"] | _fusion_tables(summary),
+        "unseen": fusion.annotations.unseen_participants,
         "history_note": summary.history_note(),
         "recall": {
             field: charts.recall_by_frequency(
@@ -89,20 +122,16 @@ def _held_out_results(summary: Summary, data_roots: Sequence[Path]) -> dict[str,
             )
             for field, labels in results.actions.labels.items()
         },
-        "participants": _by_participant(results),
         "examples": {
-            "Successes": choose_examples(summary, final["action"], data_roots),
-            "Failures": choose_examples(summary, ~final["action"], data_roots),
+            "Successes": choose_examples(summary, is_success, data_roots),
+            "Failures": choose_examples(summary, ~is_success, data_roots),
         },
     }
 
 
-def _tables(summary: Summary) -> dict[str, Table]:
+def _fusion_tables(summary: Summary) -> dict[str, Table]:
     results, annotations = summary.results, summary.fusion.annotations
-    tables = {
-        "The whole fusion": _by_metric(results.figures()),
-        "MT5R after each step": {step.capitalize(): row for step, row in summary.figures.items()},
-    }
+    tables = {"MT5R after each step": _capitalised(summary.figures)}
     if summary.fusion.can_measure_history:
         tables["History's gain"] = _by_metric(results.figures(summary.results_without_history))
     if annotations.unseen_participants or any(annotations.tail_classes.values()):
@@ -111,20 +140,30 @@ def _tables(summary: Summary) -> dict[str, Table]:
     return tables
 
 
+def _capitalised(table: Table) -> Table:
+    return {name.capitalize(): row for name, row in table.items()}
+
+
+def _heading(metric: Metric) -> str:
+    return METRIC_NAMES[metric].replace("top", "Top")
+
+
 def _by_metric(figures: MetricFigures) -> Table:
     return {
-        name.replace("top", "Top"): {field: some[metric] for field, some in figures.items()}
-        for metric, name in METRIC_NAMES.items()
+        _heading(metric): {field: some[metric] for field, some in figures.items()}
+        for metric in METRIC_NAMES
     }
 
 
-def _by_participant(results: Results) -> dict[str, dict[str, float]]:
-    actions, hits, table = results.actions, results.hits("mt5r"), {}
+def _by_participant(results: Results, metric: Metric) -> dict[str, dict[str, float]]:
+    actions, hits, table = results.actions, results.hits(metric), {}
     participants = np.array(actions.participant_ids)
     for participant in sorted(set(actions.participant_ids)):
         rows = participants == participant
         table[participant] = {"actions": rows.sum()} | {
             str(field): class_mean(hits[field][rows], labels[rows])
+            if metric == "mt5r"
+            else 100 * hits[field][rows].mean()
             for field, labels in actions.labels.items()
         }
     return table
