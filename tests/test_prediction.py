@@ -118,7 +118,7 @@ def test_an_averaged_export_has_the_mean_weights_and_says_what_it_costs(learnt, 
         "--device=cpu",
     )
     assert "This model has 1 of the 6 probes" in out
-    assert out.split("action top-1")[1].split()[::3][:3] == ["100.00", "100.00", "0.00"]
+    assert out.split("action top-1")[1].split()[::3][:4] == ["8.33", "100.00", "100.00", "0.00"]
     (path,) = tmp_path.rglob("*.safetensors")
     epochs = [
         load_file(learnt.work / f"runs/default/replica1/epoch{e}.safetensors") for e in (4, 5, 6)
