@@ -83,7 +83,9 @@ def _curves(run: Run, fusion: Fusion) -> dict[str, bytes]:
     shown = set(run.replica_numbers) - set(run.replicas_that_are("diverged"))
     logs = {number: run.replicas[number].log(EpochEntry) for number in sorted(shown)}
     curves = {"Training loss": {n: [entry.loss for entry in log] for n, log in logs.items()}}
-    metric = leading_metric(fusion.space)
+    # The first release logged no top-1.
+    has_top1 = all(entry.top1 for log in logs.values() for entry in log)
+    metric: Metric = leading_metric(fusion.space) if has_top1 else "mt5r"
     for field in run.classes.fields if len(fusion.held_out) else ():
         lines = {n: [getattr(entry, metric).get(field) for entry in log] for n, log in logs.items()}
         curves[f"Held-out {field} {METRIC_NAMES[metric]}"] = lines
