@@ -14,7 +14,7 @@ from tapjepa.core.data.labels import Classes, FieldName, LabelSpace, pair_codes,
 from tapjepa.core.data.windows import EVALUATION
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import FusionSettings
-from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run, fold_folders
 from tapjepa.core.store.tokens import TokenStore, has_store
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.console import say
@@ -44,10 +44,11 @@ def add_run(
     folder, annotations = work.run_folder(name), work.annotations
     settings = {"probe.replicas": 1, "train.epochs": 1, "train.loss": "cross_entropy"}
     settings |= {"train.learning_rate": 1, "train.weight_decay": 0, "history.enabled": False}
+    ordinary = {"train.folds": 0, "train.holdout_participants": []}
     if holdout_split(annotations) == "validation":
         settings["train.holdout"] = 1
     fusion = FusionSettings(balance="off" if balanced else "auto")
-    recipe = work.recipe.model_copy(update={"fusion": fusion}).updated(settings)
+    recipe = work.recipe.model_copy(update={"fusion": fusion}).updated(settings | ordinary)
     store = TokenStore(work) if has_store(work.store_path) else None
     run = describe_run(work, store, folder, recipe, [])
     files = {HOLDOUT: validation} | ({TEST: test} if test else {})
@@ -64,7 +65,7 @@ def add_run(
     changes = {"classes": classes, "imported": True, "left_out_videos": []}
     run = replace(run, stored=run.stored.model_copy(update=changes))
     with locked(lock_file(work.root, "runs")):
-        if Run.exists(folder) and not _is_unfinished_import(work, folder):
+        if fold_folders(folder) or (Run.exists(folder) and not _is_unfinished_import(work, folder)):
             raise TapJepaError(f"{folder} exists. Give another name, or delete it first.")
         run.save()
         replica = run.replica(0)

@@ -43,14 +43,14 @@ class Selection(NamedTuple):
     @classmethod
     def of(cls, run: Run, settings: FusionSettings) -> Self:
         """What the settings ask for, of a finished run. Another model's scores are one epoch."""
-        epochs = [1] if run.stored.imported else settings.epochs(run.recipe.train.epochs)
+        epochs = [1] if run.stored.imported else settings.epochs(run.recipe.train.epoch_count)
         return cls(run, run.converged_replicas(), epochs, run.scores)
 
     @classmethod
     def so_far(cls, run: Run) -> Self:
         """The latest epoch that has scores, and the replicas that have reached it."""
         going = set(run.replica_numbers) - set(run.replicas_that_are("diverged"))
-        for epoch in range(run.recipe.train.epochs, 0, -1):
+        for epoch in range(run.recipe.train.epoch_count, 0, -1):
             name = scores_name(epoch, str(HOLDOUT))
             if reached := sorted(n for n in going if name in run.replicas[n].ledger.checksums):
                 return cls(run, reached, [epoch], run.scores, is_final=False)
@@ -97,7 +97,7 @@ def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
     run = selection.run
     assert run.recipe.scan
     scanned = Part(part.rows, run.recipe.scan)
-    files = [selection.scores(n, run.recipe.train.epochs, scanned) for n in selection.replicas]
+    files = [selection.scores(n, run.recipe.train.epoch_count, scanned) for n in selection.replicas]
     points = run.table(scanned)
     found = np.empty((len(points), sum(classes.annotated.sizes)), np.float32)
 

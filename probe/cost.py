@@ -12,8 +12,10 @@ MLP_RATIO = 4
 
 
 def probe_width(settings: ProbeSettings, token_width: int) -> int:
-    """The width at which the attentive probe works."""
-    width = settings.width or token_width
+    """The width at which a probe works. `auto` has been replaced by the time that one is made."""
+    width = token_width if settings.width == "auto" else settings.width or token_width
+    if settings.kind == "simple":
+        return min(width, token_width)
     if width % settings.heads:
         raise TapJepaError(f"probe.heads is {settings.heads}; it must divide the width, {width}.")
     return width
@@ -69,20 +71,25 @@ class ProbeShape:
         return probe_width(self.recipe.probe, self.stored.width)
 
     @property
-    def batch_clips(self) -> int:
-        """The clips of a whole batch."""
-        return self.recipe.train.batch_for(int(self.classes.counts["action"].sum()))
+    def is_simple(self) -> bool:
+        """Whether the probes are of the simple kind."""
+        return self.recipe.probe.kind == "simple" and not self.recipe.probe.module
 
     @property
     def shares_attention(self) -> bool:
-        """Whether replicas can attend to the tokens in one product: nothing comes before it."""
+        """Whether replicas can attend to the tokens in one product: nothing trained comes first."""
         settings = self.recipe.probe
+        if self.is_simple:
+            return True
         return not settings.module and settings.blocks == 1 and self.width == self.stored.width
 
     @property
     def parameters(self) -> int:
-        """The number of the attentive probe's parameters."""
+        """The number of one probe's parameters."""
         width, token_width = self.width, self.stored.width
+        if self.is_simple:
+            features = self.recipe.probe.heads * width
+            return len(self.sizes) * features + (features + 1) * sum(self.sizes)
         narrowing = (token_width + 1) * width if width != token_width else 0
         mlp_and_norms = 2 * MLP_RATIO * width**2 + (MLP_RATIO + 1) * width + 4 * width
         block = 4 * (width + 1) * width + mlp_and_norms
@@ -92,21 +99,29 @@ class ProbeShape:
 
     @property
     def training_flops(self) -> float:
-        """The attentive probe's products to train on one clip: a forward pass, and two backward.
+        """One probe's products to train on one clip: a forward pass, and two backward.
 
         The tokens need no gradient, which spares the first layer one of those.
         """
         tokens, token_width, settings = self.kept_tokens, self.stored.width, self.recipe.probe
         spared = 0
-        if self.width != token_width:
+        if self.is_simple:
+            spared = 4 * tokens * self.width * settings.heads * len(self.sizes)
+        elif self.width != token_width:
             spared = 2 * tokens * token_width * self.width
         elif settings.blocks == 1:
             spared = 4 * tokens * token_width * settings.heads * len(self.sizes)
         return 3 * self.forward_flops(tokens) - spared
 
+    def shared_flops(self, tokens: int) -> float:
+        """The products on one clip that serve all the replicas: those of the whitening."""
+        return 2 * tokens * self.stored.width * self.width if self.is_simple else 0
+
     def forward_flops(self, tokens: int) -> float:
-        """The attentive probe's products on one clip of this many tokens."""
+        """One probe's products on one clip of this many tokens."""
         width, token_width, settings = self.width, self.stored.width, self.recipe.probe
+        if self.is_simple:
+            return 2 * settings.heads * width * (2 * tokens * len(self.sizes) + sum(self.sizes))
         narrowing = 2 * tokens * token_width * width if width != token_width else 0
         block = tokens * width * ((8 + 4 * MLP_RATIO) * width + 4 * tokens)
         one_query = 4 * tokens * width * settings.heads + (2 + 4 * MLP_RATIO) * width**2

@@ -14,6 +14,7 @@ from tapjepa.core.data.labels import Classes, FieldName, LabelSpace
 from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids, each_clip
 from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.nn.codec import decode
+from tapjepa.core.sizing import sized
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import say
@@ -37,6 +38,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
         annotations, request = store.work.annotations, store.work.request
         stored_split, rows = _rows_of(store.work, split)
         self._actions = actions = annotations.split(stored_split)
+        self._recipe = sized(request.recipe, annotations, store.layout.width)
         self._is_training = split == "train"
 
         views = [EVALUATION]
@@ -84,7 +86,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
     def set_epoch(self, epoch: int) -> None:
         """Take our trainer's view for this epoch, counted from 0. Only train changes."""
         if self._is_training:
-            view = epoch_views(self._store.work.recipe, epoch + 1)[-1]
+            view = epoch_views(self._recipe, epoch + 1)[-1]
             self._view_number.fill_(list(self._usable).index(view))
 
     def __len__(self) -> int:

@@ -12,6 +12,8 @@ from tapjepa.probe.schedule import Schedule
 from tapjepa.probe.step import Stepper
 
 SAMPLED_ACTIONS = 512
+STEPS_TO_SETTLE = 8
+"""Adam's first steps move every weight by the full rate, which may well raise the loss."""
 MOST_SKIPS_IN_A_ROW = 30
 """Enough for the loss scale to fall from its largest value to far below one."""
 
@@ -48,7 +50,7 @@ class Yardsticks(NamedTuple):
             return "its loss is ten times that of all-zero logits"
         # A first batch of only frequent classes has a low loss by luck, which must not count.
         first_loss = max(mean_loss(steps[:1]), self.first_bias, key=np.nan_to_num)
-        if is_last and epoch_loss > 2 * first_loss:
+        if is_last and len(steps) >= STEPS_TO_SETTLE and epoch_loss > 2 * first_loss:
             return "its loss ended at over twice its first step's"
         return None
 

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 
 from tapjepa.core.arrays import Logits
 from tapjepa.core.store.replicas import EpochEntry, ReplicaFolder
@@ -14,9 +15,11 @@ from tapjepa.probe.divergence import Yardsticks, mean_loss
 from tapjepa.probe.replica import Replica
 from tapjepa.probe.schedule import Schedule, rate_factor, tokens_to_keep
 from tapjepa.probe.scoring import Scorer
+from tapjepa.probe.simple import SimpleProbe
 from tapjepa.probe.step import Batch, Stepper
 
 SAVE_EVERY_SECONDS = 420.0
+WHITENING_CLIPS, WHITENING_TOKENS = 256, 32768
 
 EpochListener = Callable[[Replica, ReplicaFolder], None]
 
@@ -35,14 +38,31 @@ class Loop:
     ) -> None:
         self.folders, self.schedule, self.stepper, self.scorer = folders, schedule, stepper, scorer
         self.run, self.team, self.turn, self.listener = scorer.run, scorer.team, turn, listener
-        self.epochs = schedule.settings.epochs
+        self.epochs = schedule.settings.epoch_count
         self.yardsticks = Yardsticks.of(stepper, schedule)
         self.replicas = [Replica(number, stepper.runner) for number in folders]
+        if stepper.runner.shape.is_simple:
+            self._fit_whitening()
         for replica in self.replicas:
             if self.team.is_leader:
                 folders[replica.number].commit()
             replica.resume(folders[replica.number])
         self._saved_at = time.monotonic()
+
+    def _fit_whitening(self) -> None:
+        """On a sample of the clips that the last epoch trains on. A saved state has its own."""
+        runner, rng = self.stepper.runner, np.random.default_rng(0)
+        shuffled = [clip for batch in self.schedule.batches(self.epochs) for clip in batch]
+        clips = shuffled[: max(WHITENING_CLIPS, WHITENING_TOKENS // len(runner.shape.seen))]
+        samples = []
+        for record in self.scorer.stream.batches([clip] for clip in clips):
+            (tokens,) = runner.tokens(record).cpu()
+            samples.append(tokens[rng.permutation(len(tokens))[: WHITENING_TOKENS // len(clips)]])
+        first, *others = (cast(SimpleProbe, replica.probe).whitening for replica in self.replicas)
+        first.fit([torch.cat(samples)])
+        self.team.share_buffers(first)
+        for other in others:
+            other.load_state_dict(first.state_dict())
 
     def train(self) -> None:
         """Go on until every replica has finished or diverged."""

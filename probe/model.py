@@ -29,10 +29,6 @@ class QueryBlock(nn.Module):
         self.norm2 = nn.LayerNorm(width, EPSILON)
         self.mlp = Mlp(width, MLP_RATIO * width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens [B, N, D] give [B, fields, D]."""
-        return self.summarise(weighted_means(tokens, self.folded_queries()))
-
     def folded_queries(self) -> Tensor:
         """The queries [fields x heads, D], to be multiplied with normalised tokens.
 
@@ -77,6 +73,7 @@ class AttentiveProbe(nn.Module):
     def __init__(self, settings: ProbeSettings, token_width: int, sizes: Sequence[int]) -> None:
         super().__init__()
         self.sizes, width = list(sizes), probe_width(settings, token_width)
+        self.dropout = settings.dropout
         self.narrow = nn.Linear(token_width, width) if width != token_width else nn.Identity()
         self.blocks = nn.ModuleList(
             Block(width, MLP_RATIO * width, settings.heads, EPSILON)
@@ -90,10 +87,15 @@ class AttentiveProbe(nn.Module):
         x = self.narrow(tokens).float()
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if recompute else block(x)
-        return self.classify(self.query_block(x))
+        return self.from_means(weighted_means(x, self.folded_queries()))
 
-    def classify(self, summaries: Tensor) -> Tensor:
-        """Each field's summary [B, fields, D] gives fp32 logits [B, sum(sizes)]."""
+    def folded_queries(self) -> Tensor:
+        """Those of the last block."""
+        return self.query_block.folded_queries()
+
+    def from_means(self, means: Tensor) -> Tensor:
+        """Each query's mean of the last block's input gives fp32 logits [B, sum(sizes)]."""
+        summaries = F.dropout(self.query_block.summarise(means), self.dropout, self.training)
         fields = zip(self.classifiers, summaries.unbind(1), strict=True)
         return torch.cat([layer(summary) for layer, summary in fields], dim=1).float()
 

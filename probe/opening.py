@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tapjepa.core.data.holdout import holdout_fraction
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import Recipe, parse_sets
 from tapjepa.core.recipe_files import load_recipe
+from tapjepa.core.sizing import sized
 from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import judge
 from tapjepa.core.store.runs import Run, describe_run, fold_folders
@@ -31,8 +31,14 @@ def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, 
     folder = work.run_folder(name)
     old = [Run.open(work, f) for f in fold_folders(folder) or [folder] if Run.exists(f)]
     base = old[0].recipe if old else work.recipe
-    recipe = _resolved(work, base.updated(asked))
-    recipe.fusion.epochs(recipe.train.epochs)
+    recipe = base.updated(asked)
+    if old:
+        # What `auto` means may have moved since the run began.
+        recipe = recipe.updated(
+            {k: v for k, v in base.flat("probe", "train").items() if asked.get(k) == "auto"}
+        )
+    recipe = sized(recipe, work.annotations, store.layout.width)
+    recipe.fusion.epochs(recipe.train.epoch_count)
     _require_in_store(work, base, recipe)
     if old:
         judge(lineage.probe_settings(base), lineage.probe_settings(recipe)).require_current(
@@ -46,7 +52,7 @@ def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, 
             f"Run {name} lacks some folds, and the rows that they were cut from have been edited. "
             "Name a new run with --run."
         )
-    views = epoch_views(recipe, recipe.train.epochs)
+    views = epoch_views(recipe, recipe.train.epoch_count)
     for fold in range(len(runs), len(folders)):
         runs.append(describe_run(work, store, folders[fold], recipe, views, fold))
     return runs
@@ -55,8 +61,8 @@ def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, 
 def own_settings_note(run: Run, asked: Mapping[str, Any]) -> str | None:
     """What to tell someone who may expect the work folder's settings, where the run's differ."""
     own = lineage.probe_settings(run.recipe)
-    folders = lineage.probe_settings(_resolved(run.work, run.work.recipe))
-    kept = [f"{k}={v}" for k, v in own.items() if v != folders[k] and k not in asked]
+    folders = lineage.probe_settings(run.work.recipe)
+    kept = [f"{k}={v}" for k, v in own.items() if folders[k] not in (v, "auto") and k not in asked]
     return f"Run {run.name} keeps its own settings: {first_few(kept)}." if kept else None
 
 
@@ -70,9 +76,3 @@ def _require_in_store(work: Work, base: Recipe, recipe: Recipe) -> None:
             f"The store has no view {min(missing).name}. Give clip.extra_gaps to `tapjepa "
             "extract`; every run then scores those gaps."
         )
-
-
-def _resolved(work: Work, recipe: Recipe) -> Recipe:
-    """A run states its hold-out outright, so that it keeps its meaning if a split is added."""
-    fraction = holdout_fraction(work.annotations, recipe.train.holdout)
-    return recipe.updated({"train.holdout": fraction})

@@ -1,5 +1,6 @@
 """Making a run's probes, and running them on stored records."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,9 @@ from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.memory import CPU_TOKENS, Budget, MicroBatch
 from tapjepa.probe.model import AttentiveProbe, weighted_means
 from tapjepa.probe.own_module import import_probe_class
+from tapjepa.probe.simple import SimpleProbe
+
+OurProbe = AttentiveProbe | SimpleProbe
 
 NARROWEST_MIXED_ON_CPU = 128
 """Below this width bf16 saves a CPU under a fifth of its time, so fp32 is kept."""
@@ -65,7 +69,7 @@ class ProbeRunner:
         """A probe on the device, with its first weights."""
         if self.own_class:
             return self._own_probe(self.own_class, seed).to(self.device)
-        probe = self._blank_attentive_probe(torch.device("cpu"))
+        probe = self._blank_probe(torch.device("cpu"))
         probe.initialise(torch.Generator().manual_seed(seed), torch.from_numpy(self._first_bias()))
         return probe.to(self.device)
 
@@ -79,11 +83,10 @@ class ProbeRunner:
                     f"Cannot build {own_class.__name__}(token_width, sizes): {error}."
                 ) from error
 
-    def _blank_attentive_probe(self, device: torch.device) -> AttentiveProbe:
+    def _blank_probe(self, device: torch.device) -> OurProbe:
+        kind = SimpleProbe if self.shape.is_simple else AttentiveProbe
         with torch.device("meta"):
-            probe = AttentiveProbe(
-                self.shape.recipe.probe, self.shape.stored.width, self.shape.sizes
-            )
+            probe = kind(self.shape.recipe.probe, self.shape.stored.width, self.shape.sizes)
         return probe.to_empty(device=device)
 
     def _first_bias(self) -> Floats:
@@ -104,7 +107,7 @@ class ProbeRunner:
 
     def load_probe(self, path: Path) -> nn.Module:
         """A saved probe on the device, ready to score."""
-        probe = self.new_probe(0) if self.own_class else self._blank_attentive_probe(self.device)
+        probe = self.new_probe(0) if self.own_class else self._blank_probe(self.device)
         try:
             weights = safetensors.torch.load_file(path)
             probe.load_state_dict(weights)
@@ -152,29 +155,45 @@ class ProbeRunner:
         """
         tokens, seen = pool(decode(records, self.shape.stored), self.shape.pooled), self.shape.seen
         tokens = tokens[:, seen.start : seen.stop].contiguous()
-        return tokens if kept is None else tokens.take_along_dim(kept[..., None], dim=1)
+        if kept is None:
+            return tokens
+        return tokens[torch.arange(len(tokens), device=self.device)[:, None], kept]
 
-    def shared_logits(
+    def shared_means(
         self, probes: Sequence[nn.Module], records: Tensor, kept: Tensor | None = None
     ) -> list[Tensor]:
-        """Each probe's logits, where `shape.shares_attention`.
+        """What each probe's queries make of the tokens, where `shape.shares_attention`.
 
         The tokens are decoded and normalised once, and meet all the probes' queries in one product.
         """
-        attentive = cast(Sequence[AttentiveProbe], probes)
-        queries = torch.cat([probe.query_block.folded_queries() for probe in attentive])
-        size = len(records)
+        # Replicas that were begun on different machines may have whitenings that differ.
+        groups: dict[int, list[OurProbe]] = defaultdict(list)
+        for probe in cast(Sequence[OurProbe], probes):
+            groups[probe.whitening.identity if isinstance(probe, SimpleProbe) else 0].append(probe)
+        means: dict[nn.Module, Tensor] = {}
+        for group in groups.values():
+            together = self._weighted_means(group, records, kept)
+            means.update(zip(group, together.chunk(len(group), dim=1), strict=True))
+        return [means[probe] for probe in probes]
+
+    def _weighted_means(
+        self, probes: list[OurProbe], records: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        queries, size = torch.cat([probe.folded_queries() for probe in probes]), len(records)
         if self.device.type == "cpu":
             size = max(1, CPU_TOKENS // self.shape.stored.tokens)
         means = []
         for start in range(0, len(records), size):
             some = slice(start, start + size)
             tokens = self.tokens(records[some], None if kept is None else kept[some])
+            if isinstance(probes[0], SimpleProbe):
+                tokens = probes[0].whitening(tokens)
             means.append(weighted_means(tokens, queries))
-        return [
-            self._composed(probe.classify(probe.query_block.summarise(own)))
-            for probe, own in zip(attentive, torch.cat(means).chunk(len(probes), 1), strict=True)
-        ]
+        return torch.cat(means)
+
+    def logits_from_means(self, probe: nn.Module, means: Tensor) -> Tensor:
+        """The rest of a probe, after `shared_means`."""
+        return self._composed(cast(OurProbe, probe).from_means(means))
 
     def logits(self, probe: nn.Module, tokens: Tensor, recompute: bool = False) -> Tensor:
         """Tokens [B, N, D] give fp32 logits [B, sum(sizes)]."""
@@ -203,12 +222,19 @@ class ProbeRunner:
         with fastest_attention(), self.autocast():
             for some in records.split(clips_at_once):
                 if self.shape.shares_attention:
-                    logits = self.shared_logits(probes, some)
+                    logits = list(
+                        map(self.logits_from_means, probes, self.shared_means(probes, some))
+                    )
                 else:
                     tokens = self.tokens(some)
                     logits = [self.logits(probe, self.own_copy(tokens)) for probe in probes]
                 parts.append(torch.stack(logits).half())
         return torch.cat(parts, dim=1)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the probes may draw from torch's generators as they train."""
+        return bool(self.own_class or self.shape.recipe.probe.dropout)
 
     def own_copy(self, tokens: Tensor) -> Tensor:
         """Tokens that a probe may change in place, as one's own might."""

@@ -22,7 +22,7 @@ def epoch_views(recipe: Recipe, epochs: int) -> list[View]:
     if not recipe.cache.draws:
         return [EVALUATION] * epochs
     plain = Fraction(str(recipe.train.plain_epochs)) if recipe.cache.plain else 0
-    draws, last = cycle(recipe.draws), recipe.train.epochs
+    draws, last = cycle(recipe.draws), recipe.train.epoch_count
     views = []
     for epoch in range(1, epochs + 1):
         # Counted back from the last epoch, which is plain.
@@ -36,7 +36,7 @@ class Schedule:
 
     def __init__(self, run: Run, store: TokenStore) -> None:
         self.run, self.settings = run, run.recipe.train
-        self._views = epoch_views(run.recipe, self.settings.epochs)
+        self._views = epoch_views(run.recipe, self.settings.epoch_count)
         self.clips = {view: run.training_clips(view, store) for view in dict.fromkeys(self._views)}
         for view, clips in self.clips.items():
             if not clips:
@@ -45,12 +45,12 @@ class Schedule:
 
     def steps_until(self, epoch: int) -> int:
         """The number of steps taken when an epoch is over."""
-        size = self.run.batch_clips
+        size = self.run.recipe.train.batch_size
         return sum(math.ceil(len(self.clips[view]) / size) for view in self._views[:epoch])
 
     def batches(self, epoch: int) -> list[list[ClipId]]:
         """The whole batches of an epoch, from a shuffle of all its clips."""
-        clips, size = self.clips[self._views[epoch - 1]], self.run.batch_clips
+        clips, size = self.clips[self._views[epoch - 1]], self.run.recipe.train.batch_size
         order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(clips)).tolist()
         batches = [[clips[i] for i in order[at : at + size]] for at in range(0, len(clips), size)]
         if self.run.recipe.probe.module and len(batches[-1]) == 1 and len(batches[0]) > 2:

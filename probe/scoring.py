@@ -59,7 +59,7 @@ class Scorer:
         runner = ProbeRunner(
             ProbeShape(run.recipe, store.layout, run.classes), device, [run.folder, run.work.root]
         )
-        stream = TokenStream(store, device, run.batch_clips, keep=False)
+        stream = TokenStream(store, device, run.recipe.train.batch_size, keep=False)
         pacer = Pacer(Board(None, Rank()), Rank(), batch_bytes=1)
         return cls(run, scored_clips(run, store), runner, stream, ALONE, pacer)
 
@@ -125,7 +125,7 @@ class Scorer:
         """The parts, epochs and replicas whose scores are due, and can be made from kept probes."""
         due = []
         for part, origin in self.origins.items():
-            last = self.run.recipe.train.epochs
+            last = self.run.recipe.train.epoch_count
             for epoch in [last] if part.view.kind == "scan" else range(1, last + 1):
                 replicas = [
                     number

@@ -99,10 +99,13 @@ class Stepper:
 
         The replicas have no weight in common, so each gets the gradient of its own loss alone.
         """
-        probes = [replica.probe for replica in replicas]
+        probes, losses = [replica.probe for replica in replicas], []
         with self.runner.autocast():
-            logits = self.runner.shared_logits(probes, part.records, part.kept)
-            losses = [self.loss_of(own, part.targets) for own in logits]
+            shared = self.runner.shared_means(probes, part.records, part.kept)
+            for replica, means in zip(replicas, shared, strict=True):
+                self._seed(replica, part)
+                logits = self.runner.logits_from_means(replica.probe, means)
+                losses.append(self.loss_of(logits, part.targets))
         torch.autograd.backward([loss * scale for loss, scale in zip(losses, scales, strict=True)])
         return [loss.detach() for loss in losses]
 
@@ -110,9 +113,7 @@ class Stepper:
         """Add the scaled gradients of one replica after another, and return the losses."""
         tokens, losses = self.runner.tokens(part.records, part.kept), []
         for replica, scale in zip(replicas, scales, strict=True):
-            if self.runner.own_class:
-                # Its dropout then depends neither on other replicas nor on being resumed.
-                torch.manual_seed(replica.seed(replica.steps, part.start, self.team.place))
+            self._seed(replica, part)
             arguments = replica.probe, self.runner.own_copy(tokens), part.targets
             with fastest_attention(self._with_cudnn):
                 loss = self._backpropagate(
@@ -125,6 +126,11 @@ class Stepper:
                 )
             losses.append(loss)
         return losses
+
+    def _seed(self, replica: Replica, part: _Part) -> None:
+        """A replica's dropout then depends neither on other replicas nor on being resumed."""
+        if self.runner.is_random:
+            torch.manual_seed(replica.seed(replica.steps, part.start, self.team.place))
 
     def _loss(self, probe: nn.Module, tokens: Tensor, targets: Tensor, recompute: bool) -> Tensor:
         return self.loss_of(self.runner.logits(probe, tokens, recompute), targets)

@@ -42,7 +42,7 @@ def clip_seconds(
 ) -> tuple[float, float]:
     """What one replica takes to train on a clip, with its part of the update, and to score one."""
     recipe, device = runner.shape.recipe, runner.device
-    batch_clips, replicas = runner.shape.batch_clips, list(range(recipe.probe.replicas))
+    batch_clips, replicas = recipe.train.batch_size, list(range(recipe.probe.replicas))
     first_turn = runner.budget(batch_clips).turns(replicas, runner.device_bytes)[0]
     stepper = Stepper(runner, len(first_turn), batch_clips, compiled)
     # Replicas that share their attention are cheaper together than apart.

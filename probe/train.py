@@ -162,15 +162,15 @@ class _Job:
                 )
                 remove_abandoned(self.run.replica(number).path, older_than_seconds=0)
             held.enter_context(team.joined(board, self.runner.device))
-            # A probe of one's own seeds torch's generators, which belong to the caller.
-            held.enter_context(torch.random.fork_rng([], enabled=bool(self.runner.own_class)))
+            # Dropout seeds torch's generators, which belong to the caller.
+            held.enter_context(torch.random.fork_rng([], enabled=self.runner.is_random))
             return self._train_and_score(mine, team, board)
 
     def _train_and_score(self, mine: list[int], team: Team, board: Board) -> bool:
         runner, layout, batch_clips = self.runner, self.store.layout, self._batch_clips(team)
         room = min(self.options.cache_gb * 1e9, memory_bytes() / 2)
         keep = self._clip_count * layout.dtype.itemsize <= room
-        whole_batch_bytes = self.run.batch_clips * layout.dtype.itemsize
+        whole_batch_bytes = self.run.recipe.train.batch_size * layout.dtype.itemsize
         pacer = Pacer(
             board, Rank() if keep or board.rank.total == 1 else Rank.on_machine(), whole_batch_bytes
         )
@@ -201,4 +201,4 @@ class _Job:
 
     def _batch_clips(self, team: Team) -> int:
         """This process's part of a batch."""
-        return math.ceil(min(self.run.batch_clips, self._clip_count) / team.size)
+        return math.ceil(min(self.run.recipe.train.batch_size, self._clip_count) / team.size)

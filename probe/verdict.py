@@ -52,6 +52,8 @@ def _hits(run: Run, replicas: Collection[int]) -> tuple[np.ndarray, np.ndarray, 
     offset = objective_for(run.recipe.train.loss, classes).offset()[span]
     hits = []
     for replica in replicas:
-        logits = run.scores(replica, run.recipe.train.epochs, part).read(rows)[:, span] + offset
+        logits = (
+            run.scores(replica, run.recipe.train.epoch_count, part).read(rows)[:, span] + offset
+        )
         hits.append(np.where(np.isnan(logits[:, 0]), most_frequent, logits.argmax(axis=1)) == true)
     return np.mean(hits, axis=0), true == most_frequent, table.take(rows).video_ids

@@ -109,20 +109,28 @@ def compare(
         Literal["holdout", "validation", "test"], Option(help="Which actions are scored.")
     ] = "holdout",
     baseline: Annotated[bool, Option("--baseline", help="Add the frequency baseline.")] = False,
+    confusion: Annotated[
+        bool, Option("--confusion", help="Print what each class is taken for instead.")
+    ] = False,
     sets: flags.Sets = None,
     as_json: flags.Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     as_latex: Annotated[bool, Option("--latex", help="Print a LaTeX table.")] = False,
 ) -> None:
     """Print a table of runs: the settings that differ, top-1, top-5 and MT5R."""
-    from tapjepa.commands import compare_tables as tables
+    from tapjepa.commands import compare_tables, confusion_tables
     from tapjepa.commands.compare import compare
 
     if as_json + as_csv + as_latex > 1:
         raise TapJepaError("Give one of --json, --csv and --latex.")
+    if confusion and by != "run":
+        raise TapJepaError("--confusion gives a matrix for each run, and takes no --by.")
     comparison = compare(work, runs or [], sets or (), by, split, baseline)
+    tables = confusion_tables if confusion else compare_tables
     writers = {tables.as_json: as_json, tables.as_csv: as_csv, tables.as_latex: as_latex}
-    print(next((write for write, wanted in writers.items() if wanted), tables.as_text)(comparison))
+    write = next((write for write, wanted in writers.items() if wanted), tables.as_text)
+    matrices = [(entry.run, entry.results, entry.space) for entry in comparison.entries]
+    print(write(matrices if confusion else comparison))
 
 
 @app.command()
@@ -159,14 +167,28 @@ def report(
     out: Annotated[Path | None, Option(metavar="FILE.html", help="By default in the run.")] = None,
 ) -> None:
     """Write one HTML page about a run, finished or not."""
-    from tapjepa.core.store.runs import open_runs
+    from tapjepa.commands.compare import compare
+    from tapjepa.core.store.runs import Run, find_runs, fold_folders
     from tapjepa.fuse.submission import fusion_settings
-    from tapjepa.report.page import fusion_so_far, write_report
+    from tapjepa.report.page import fusion_so_far, write_report, write_results_report
 
-    (opened,) = open_runs(work, [only_one(run, "--run") or "default"])
-    settings = fusion_settings([opened], only_one(saved, "--fusion"), sets or ())
-    out = out or opened.folder / "report.html"
-    write_report(fusion_so_far(opened, settings), out, data or opened.work.data_roots)
+    name = only_one(run, "--run") or "default"
+    ((home, folder),) = find_runs(work, [name])
+    out = out or folder / "report.html"
+    if fold_folders(folder):
+        if saved:
+            raise TapJepaError(
+                "A cross-validation takes no --fusion: fitted settings saw its labels."
+            )
+        pooled, baseline = compare(
+            work, [name], sets or (), "run", "holdout", baseline=True
+        ).entries
+        title = f"Cross-validation “{folder.name}”"
+        write_results_report(title, pooled.results, baseline.results, pooled.space, out)
+    else:
+        opened = Run.open(home, folder)
+        settings = fusion_settings([opened], only_one(saved, "--fusion"), sets or ())
+        write_report(fusion_so_far(opened, settings), out, data or home.data_roots)
     print(f"Report: {out}")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapjepa.core.data.windows import SECOND_NS, ClipId, Window
 from tapjepa.core.recipe import Recipe
+from tapjepa.core.sizing import sized
 from tapjepa.core.store.runs import HOLDOUT, TEST, Part, describe_run
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.processes import ASSUMED_DECODING_SPEED, ASSUMED_DISK_GBPS, ASSUMED_TFLOPS
@@ -59,19 +60,20 @@ class JobCost:
     @classmethod
     def of(cls, plan: Plan) -> Self:
         """It needs no GPU or video, and no weights if they are released ones."""
-        recipe, layout = plan.request.recipe, plan.layout
+        layout = plan.layout
+        recipe = sized(plan.request.recipe, plan.request.annotations, layout.width)
         run = describe_run(
             Work(plan.root, plan.root, plan.request, []), None, plan.root, recipe, []
         )
         # Every fold costs about what the first does.
         runs = max(1, recipe.train.folds)
-        passes = {HOLDOUT: recipe.train.epochs, TEST: len(recipe.test_epochs)}
+        passes = {HOLDOUT: recipe.train.epoch_count, TEST: len(recipe.test_epochs)}
         passes |= {Part("holdout", view): len(run.fused_epochs) for view in recipe.extra_gaps}
         if recipe.scan:
             passes |= {Part(part.rows, recipe.scan): 1 for part in (HOLDOUT, TEST)}
         scored = {part: len(run.table(part)) for part in passes}
         trained = sum(map(len, run.training_rows.values()))
-        views = min(recipe.cache.draws + recipe.cache.plain, recipe.train.epochs)
+        views = min(recipe.cache.draws + recipe.cache.plain, recipe.train.epoch_count)
 
         architecture = backbone_architecture(recipe.backbone)
         blocks = recipe.backbone.blocks(architecture.encoder.depth)
@@ -85,7 +87,7 @@ class JobCost:
             extraction_bytes(architecture, layout, blocks, batch_clips(layout, "cuda")),
             len(plan.pending),
             _covered_seconds(plan.pending, recipe.window),
-            trained_clips=runs * recipe.train.epochs * trained,
+            trained_clips=runs * recipe.train.epoch_count * trained,
             scored_clips=runs * sum(passes[part] * rows for part, rows in scored.items()),
             distinct_clips=views * trained + sum(scored.values()),
         )
@@ -96,7 +98,9 @@ class JobCost:
         shape = self.shape
         training = self.trained_clips * shape.training_flops
         scoring = self.scored_clips * shape.forward_flops(len(shape.seen))
-        return self.recipe.probe.replicas * (training + scoring)
+        shared = self.trained_clips * shape.shared_flops(shape.kept_tokens)
+        shared += self.scored_clips * shape.shared_flops(len(shape.seen))
+        return self.recipe.probe.replicas * (training + scoring) + shared
 
     @property
     def read_bytes(self) -> int:
@@ -127,7 +131,7 @@ class JobCost:
     @property
     def budget(self) -> Budget:
         """The GPU memory of training."""
-        return Budget(self.shape, self.shape.parameters, self.shape.batch_clips)
+        return Budget(self.shape, self.shape.parameters, self.recipe.train.batch_size)
 
     @property
     def state_bytes(self) -> int:
@@ -138,7 +142,7 @@ class JobCost:
     def kept_bytes(self) -> int:
         """A finished run's scores and probes."""
         kept = max(1, self.recipe.train.folds) * len(
-            self.recipe.fusion.epochs(self.recipe.train.epochs)
+            self.recipe.fusion.epochs(self.recipe.train.epoch_count)
         )
         numbers = self.scored_clips * sum(self.shape.classes.sizes) + kept * self.shape.parameters
         return self.recipe.probe.replicas * numbers * HALF_BYTES

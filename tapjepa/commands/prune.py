@@ -81,6 +81,6 @@ def _needed_by(run: Run, store: TokenStore) -> set[ClipKey]:
     parts = [*run.parts, *(Part(HOLDOUT.rows, view) for view in run.recipe.extra_gaps)]
     clips = [clip for part in parts for clip in run.clips_of(part, store)]
     if run.replicas_that_are("unfinished"):
-        for view in set(epoch_views(run.recipe, run.recipe.train.epochs)):
+        for view in set(epoch_views(run.recipe, run.recipe.train.epoch_count)):
             clips += run.training_clips(view, store)
     return {clip.key for clip in clips}

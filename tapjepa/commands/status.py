@@ -75,7 +75,7 @@ def _run_status(work: Work, name: str) -> dict[str, Any]:
         "state": "outdated" if note else state,
         "note": " ".join(filter(None, [note, newer])) or None,
         "newer_data": bool(newer),
-        "epochs": run.recipe.train.epochs,
+        "epochs": run.recipe.train.epoch_count,
         "replicas": replicas,
     }
 
@@ -100,7 +100,7 @@ def _outdated_scores(run: Run) -> str | None:
         origin = run.origin_of(part)
         for number in run.converged_replicas():
             verdict = run.replicas[number].judge_scores(
-                run.recipe.train.epochs, str(part), origin, read=False
+                run.recipe.train.epoch_count, str(part), origin, read=False
             )
             if not verdict.is_current:
                 reasons = first_few(verdict.changes, "; ")

@@ -26,7 +26,7 @@ from tapjepa.core.data.windows import View, Window, to_ns
 from tapjepa.core.errors import TapJepaError
 
 MAX_TOKENS = 1_000_000
-STEPS_AN_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 32, 8, 128
+USUAL_EPOCHS, USUAL_BATCH = 20, 128
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Products = Literal["auto", "float", "int8"]
@@ -117,20 +117,28 @@ class ProbeSettings(Section, frozen=True):
     """The attentive probes (paper, section 2.3)."""
 
     replicas: int = Field(8, ge=1, le=64)
+    kind: Literal["attentive", "simple"] = "attentive"
     heads: PositiveInt = 16
     blocks: int = Field(4, ge=1, le=24)
-    width: int = Field(0, ge=0, le=8192)
+    width: Annotated[int, Field(ge=0, le=8192)] | Literal["auto"] = 0
+    dropout: float = Field(0.0, ge=0, lt=1)
     max_tokens: TokenBudget = 0
     pooling: Pooling = "time"
     tokens: Literal["both", "encoder", "predictor"] = "both"
-    action_head: Literal["own", "composed"] = "own"
+    action_head: Literal["own", "composed", "auto"] = "own"
     module: str = ""
+
+    @model_validator(mode="after")
+    def _settings_of_its_kind(self) -> Self:
+        if self.kind == "simple" and self.blocks > 1:
+            raise ValueError("probe.kind=simple has one block. For more, set probe.kind=attentive")
+        return self
 
 
 class TrainSettings(Section, frozen=True):
     """The optimisation. A list of rates or decays gives each replica its own."""
 
-    epochs: int = Field(20, ge=1, le=1000)
+    epochs: Annotated[int, Field(ge=1, le=1000)] | Literal["auto"] = 20
     holdout: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     holdout_participants: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
     folds: int = Field(0, ge=0, le=1000)
@@ -159,15 +167,15 @@ class TrainSettings(Section, frozen=True):
         """Whether runs divide train and validation in a way of their own."""
         return bool(self.folds or self.holdout_participants)
 
-    def batch_for(self, actions: int) -> int:
-        """The clips of a batch, for a run that trains on this many actions.
+    @property
+    def batch_size(self) -> int:
+        """The clips of a batch. A run never has `auto`, which stands here for the usual number."""
+        return USUAL_BATCH if self.batch_clips == "auto" else self.batch_clips
 
-        `auto` is the power of two that leaves an epoch about enough steps, within limits.
-        """
-        if self.batch_clips != "auto":
-            return self.batch_clips
-        size = 2 ** round(math.log2(max(1, actions / STEPS_AN_EPOCH)))
-        return int(min(max(size, SMALLEST_BATCH), LARGEST_BATCH))
+    @property
+    def epoch_count(self) -> int:
+        """The epochs. A run never has `auto`, which stands here for the usual number."""
+        return USUAL_EPOCHS if self.epochs == "auto" else self.epochs
 
 
 class FusionSettings(Section, frozen=True):
@@ -235,8 +243,8 @@ class Recipe(Section, frozen=True):
     def test_epochs(self) -> range:
         """The epochs after which the test split is scored."""
         if self.train.score_test == "fused_epochs":
-            return self.fusion.epochs(self.train.epochs)
-        return range(1, self.train.epochs + 1)
+            return self.fusion.epochs(self.train.epoch_count)
+        return range(1, self.train.epoch_count + 1)
 
     @property
     def draws(self) -> list[View]:

@@ -5,7 +5,7 @@ An arm is a recipe. Arms with the same resolution and products share one pass of
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids
@@ -30,6 +29,7 @@ from tapjepa.extract.plan import Room, encoder_width
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip
 from tapjepa.extract.video.workers import Failure
+from tapjepa.probe.simple import Whitening
 
 COMPONENTS = 96
 BASIS_CLIPS, BASIS_BYTES = 64, 3_000_000_000
@@ -37,32 +37,6 @@ BASIS_CLIPS, BASIS_BYTES = 64, 3_000_000_000
 
 Narrowed = NDArray[np.float16]
 """[action, token, component], in a temporary file that has no name."""
-
-
-class Basis:
-    """Standardises tokens, projects them on their principal components and half whitens those.
-
-    It is fitted without labels.
-    """
-
-    def __init__(self, clips: Iterable[Tensor]) -> None:
-        count, sums, products = 0, torch.tensor(0.0), torch.tensor(0.0)
-        for tokens in map(Tensor.double, clips):
-            count, sums = count + len(tokens), sums + tokens.sum(0)
-            products = products + tokens.T @ tokens
-        mean = sums / count
-        covariance = (products / count - mean.outer(mean)).cpu()
-        deviation = covariance.diagonal().clamp(min=1e-12).sqrt()
-        variances, axes = torch.linalg.eigh(covariance / deviation.outer(deviation))
-        variances, axes = variances[-COMPONENTS:].clamp(min=1e-6), axes[:, -COMPONENTS:]
-        # The components' mean variance is then 1.
-        gains = (variances.sqrt() * variances.sqrt().mean()).rsqrt()
-        self.mean = mean.float()
-        self.matrix = (axes * gains / deviation[:, None]).to(self.mean)
-
-    def narrow(self, tokens: Tensor) -> Tensor:
-        """Tokens [N, D] give fp16 [N, component] on the host."""
-        return torch.mm(tokens - self.mean, self.matrix).half().cpu()
 
 
 def narrowed_tokens(
@@ -131,11 +105,13 @@ def _fill(
         first = sorted(encoded(clips[::step]), key=lambda pair: pair[0])
         if not first:
             raise TapJepaError("The sampled actions start before their videos show anything.")
-        bases = {n: Basis(tokens.observed[n][0] for _, tokens in first) for n in set(depths)}
+        bases = {n: Whitening(encoder.width, min(encoder.width, COMPONENTS)) for n in set(depths)}
+        for depth, basis in bases.items():
+            basis.to(backbone.device).fit(tokens.observed[depth][0] for _, tokens in first)
         rest = [clip for clip in clips if clip.row % step]
         for row, tokens in chain(first, encoded(rest)):
             rows.append(row)
             for (_, file), depth, layout in zip(arms, depths, layouts, strict=True):
                 own = tokens.joined(depth)[:, : layout.unpooled_tokens]
-                file[row] = bases[depth].narrow(decode(encode(own, layout), layout)[0]).numpy()
+                file[row] = bases[depth](decode(encode(own, layout), layout)[0]).half().cpu()
     return sorted(rows)

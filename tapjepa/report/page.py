@@ -89,7 +89,7 @@ def _curves(run: Run, fusion: Fusion) -> dict[str, bytes]:
     for field in run.classes.fields if len(fusion.held_out) else ():
         lines = {n: [getattr(entry, metric).get(field) for entry in log] for n, log in logs.items()}
         curves[f"Held-out {field} {METRIC_NAMES[metric]}"] = lines
-    fused = fusion.settings.epochs(run.recipe.train.epochs)
+    fused = fusion.settings.epochs(run.recipe.train.epoch_count)
     return {title: charts.by_epoch(title, lines, fused) for title, lines in curves.items()}
 
 

@@ -39,6 +39,8 @@ FORMER_VALUES: Facts = {
     "backbone.products": "float",
     "cache.pooling": "time",
     "train.score_test": "every_epoch",
+    "probe.kind": "attentive",
+    "probe.dropout": 0.0,
     "train.folds": 0,
     "train.holdout_participants": [],
 }

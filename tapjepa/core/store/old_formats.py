@@ -301,7 +301,7 @@ def model(content: Content) -> Content:
     """An exported model.json. Its probes had no checksums."""
     old = _Model.model_validate(content)
     recipe = _recipe(old.recipe)
-    epochs = recipe.fusion.epochs(recipe.train.epochs)
+    epochs = recipe.fusion.epochs(recipe.train.epoch_count)
     run = {
         "recipe": recipe,
         "classes": old.classes,

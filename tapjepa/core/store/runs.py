@@ -92,11 +92,6 @@ class Run:
         """The name that `train-probes --run` knows it by. A fold has its cross-validation's."""
         return self.folder.parent.name if self.recipe.train.folds else self.folder.name
 
-    @cached_property
-    def batch_clips(self) -> int:
-        """The clips of a whole batch."""
-        return self.recipe.train.batch_for(len(self.trained))
-
     @property
     def recipe(self) -> Recipe:
         """The run's own settings."""
@@ -179,7 +174,7 @@ class Run:
     @property
     def fused_epochs(self) -> range:
         """The epochs that the run's own settings fuse, and whose probes training keeps."""
-        return self.recipe.fusion.epochs(self.recipe.train.epochs)
+        return self.recipe.fusion.epochs(self.recipe.train.epoch_count)
 
     @property
     def replica_numbers(self) -> range:
