@@ -59,7 +59,7 @@ class Loop:
             (tokens,) = runner.tokens(record).cpu()
             samples.append(tokens[rng.permutation(len(tokens))[: WHITENING_TOKENS // len(clips)]])
         first, *others = (cast(SimpleProbe, replica.probe).whitening for replica in self.replicas)
-        first.fit([torch.cat(samples)])
+        first.fit(torch.cat(samples))
         self.team.share_buffers(first)
         for other in others:
             other.load_state_dict(first.state_dict())

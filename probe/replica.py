@@ -47,7 +47,7 @@ class Replica:
         for parameter, gradient in zip(self.parameters, self.gradient.split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
 
-        rates, decays = self.settings.learning_rate, self.settings.weight_decay
+        rates, decays = self.settings.rates, self.settings.weight_decay
         self.peak_rate, decay = rates[number % len(rates)], decays[number % len(decays)]
         groups = [
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": decay},

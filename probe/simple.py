@@ -1,10 +1,9 @@
 """The simple probe: whitened tokens, attention pooling and a linear layer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tapjepa.core.recipe import ProbeSettings
@@ -32,14 +31,11 @@ class Whitening(nn.Module):
         self.register_buffer("mean", torch.zeros(token_width))
         self.register_buffer("matrix", torch.eye(token_width, width))
 
-    def fit(self, samples: Iterable[Tensor]) -> None:
-        """From some tokens, each [N, D]."""
-        count, sums, products = 0, torch.tensor(0.0), torch.tensor(0.0)
-        for tokens in map(Tensor.double, samples):
-            count, sums = count + len(tokens), sums + tokens.sum(0)
-            products = products + tokens.T @ tokens
-        mean = (sums / count).cpu()
-        covariance = products.cpu() / count - mean.outer(mean)
+    def fit(self, tokens: Tensor) -> None:
+        """From a sample of tokens [N, D]."""
+        mean = tokens.mean(0)
+        centred = tokens - mean
+        covariance = (centred.T @ centred).cpu().double() / len(tokens)
         deviation = covariance.diagonal().clamp(min=0).sqrt()
         deviation = deviation.clamp(min=max(1e-3, 0.01 * float(deviation.mean())))
         variances, axes = torch.linalg.eigh(covariance / deviation.outer(deviation))
@@ -82,11 +78,11 @@ class SimpleProbe(nn.Module):
         """Each query's mean of the tokens [B, fields x heads, width] gives fp32 logits."""
         features = means.reshape(len(means), len(self.sizes), -1)
         features = features * (USUAL_FEATURES / features.shape[-1]) ** 0.5
-        fields = zip(
-            self.classifiers,
-            F.dropout(features, self.dropout, self.training).unbind(1),
-            strict=True,
-        )
+        if self.training and self.dropout:
+            # On a CPU this is several times as fast as torch's own dropout.
+            is_kept = torch.rand(features.shape, device=features.device) >= self.dropout
+            features = features * is_kept / (1 - self.dropout)
+        fields = zip(self.classifiers, features.unbind(1), strict=True)
         return torch.cat([layer(own) for layer, own in fields], dim=1).float()
 
     @torch.no_grad()

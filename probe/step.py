@@ -130,7 +130,10 @@ class Stepper:
     def _seed(self, replica: Replica, part: _Part) -> None:
         """A replica's dropout then depends neither on other replicas nor on being resumed."""
         if self.runner.is_random:
-            torch.manual_seed(replica.seed(replica.steps, part.start, self.team.place))
+            # Seeding every kind of device takes as long as a small probe's whole step.
+            on_cpu = self.runner.device.type == "cpu"
+            seed = torch.default_generator.manual_seed if on_cpu else torch.manual_seed
+            seed(replica.seed(replica.steps, part.start, self.team.place))
 
     def _loss(self, probe: nn.Module, tokens: Tensor, targets: Tensor, recompute: bool) -> Tensor:
         return self.loss_of(self.runner.logits(probe, tokens, recompute), targets)

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 MINI_TEST_IDS = ["P28_902_0", "P28_902_1", "P30_77_0", "P30_77_1", "P01_82_0"]
 VIT_L = "facebook/vjepa2-vitl-fpc64-256"
+SMALL_CLIPS = f"backbone.checkpoint={VIT_L} clip.frames=4 clip.resolution=96"
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,8 @@ def test_int8_tokens_point_the_way_that_float_ones_do(footage):
     ("recipe", "settings"),
     [
         ("demo", "cache.draws=2 train.epochs=3"),
-        ("fast", f"backbone.checkpoint={VIT_L} clip.frames=4 clip.resolution=96 train.epochs=3"),
+        ("full", f"{SMALL_CLIPS} probe.replicas=2 train.epochs=2"),
+        ("fast", f"{SMALL_CLIPS} train.epochs=3"),
     ],
 )
 def test_the_three_make_targets_on_real_footage(shared, tmp_path, recipe, settings):

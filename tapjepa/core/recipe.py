@@ -26,7 +26,7 @@ from tapjepa.core.data.windows import View, Window, to_ns
 from tapjepa.core.errors import TapJepaError
 
 MAX_TOKENS = 1_000_000
-USUAL_EPOCHS, USUAL_BATCH = 20, 128
+USUAL_EPOCHS, USUAL_BATCH, USUAL_RATE = 20, 128, 3e-4
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Products = Literal["auto", "float", "int8"]
@@ -117,7 +117,7 @@ class ProbeSettings(Section, frozen=True):
     """The attentive probes (paper, section 2.3)."""
 
     replicas: int = Field(8, ge=1, le=64)
-    kind: Literal["attentive", "simple"] = "attentive"
+    kind: Literal["attentive", "simple", "auto"] = "attentive"
     heads: PositiveInt = 16
     blocks: int = Field(4, ge=1, le=24)
     width: Annotated[int, Field(ge=0, le=8192)] | Literal["auto"] = 0
@@ -145,7 +145,7 @@ class TrainSettings(Section, frozen=True):
     loss: Loss = "focal"
     plain_epochs: float = Field(0.5, gt=0, le=1)
     batch_clips: Annotated[int, Field(ge=1, le=65536)] | Literal["auto"] = "auto"
-    learning_rate: Annotated[tuple[PositiveFloat, ...], _listed] = (3e-4,)
+    learning_rate: Annotated[tuple[PositiveFloat, ...], _listed] | Literal["auto"] = (USUAL_RATE,)
     weight_decay: Weights = (0.01,)
     warmup: float = Field(0.05, ge=0, lt=1)
     clip_norm: PositiveFloat = 1.0
@@ -167,14 +167,20 @@ class TrainSettings(Section, frozen=True):
         """Whether runs divide train and validation in a way of their own."""
         return bool(self.folds or self.holdout_participants)
 
+    # A run states these three outright. Before there is one, `auto` counts as the usual value.
+    @property
+    def rates(self) -> tuple[float, ...]:
+        """The peak rate, or one for each replica."""
+        return (USUAL_RATE,) if self.learning_rate == "auto" else self.learning_rate
+
     @property
     def batch_size(self) -> int:
-        """The clips of a batch. A run never has `auto`, which stands here for the usual number."""
+        """The clips of a batch."""
         return USUAL_BATCH if self.batch_clips == "auto" else self.batch_clips
 
     @property
     def epoch_count(self) -> int:
-        """The epochs. A run never has `auto`, which stands here for the usual number."""
+        """The number of epochs."""
         return USUAL_EPOCHS if self.epochs == "auto" else self.epochs
 
 
@@ -216,8 +222,9 @@ class Recipe(Section, frozen=True):
 
     @model_validator(mode="after")
     def _one_value_or_one_a_replica(self) -> Self:
-        for key in ("learning_rate", "weight_decay"):
-            if (count := len(getattr(self.train, key))) not in (1, self.probe.replicas):
+        lists = {"learning_rate": self.train.rates, "weight_decay": self.train.weight_decay}
+        for key, values in lists.items():
+            if (count := len(values)) not in (1, self.probe.replicas):
                 raise ValueError(f"train.{key} has {count} values: give 1, or one for each replica")
         return self
 

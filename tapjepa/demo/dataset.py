@@ -29,7 +29,7 @@ ERRAND_STEPS = 5
 PARTICIPANTS = 6
 UNSEEN = "P07"
 DEMO_VIDEOS: Mapping[Split, int] = {"train": 14, "validation": 8, "test": 2}
-PLAIN_VIDEOS: Mapping[Split, int] = {"train": 4, "validation": 2}
+PLAIN_VIDEOS: Mapping[Split, int] = {"train": 6, "validation": 2}
 FIRST_NUMBERS = {"train": 101, "validation": 127, "test": 135}
 
 

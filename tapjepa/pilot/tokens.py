@@ -107,7 +107,7 @@ def _fill(
             raise TapJepaError("The sampled actions start before their videos show anything.")
         bases = {n: Whitening(encoder.width, min(encoder.width, COMPONENTS)) for n in set(depths)}
         for depth, basis in bases.items():
-            basis.to(backbone.device).fit(tokens.observed[depth][0] for _, tokens in first)
+            basis.to(backbone.device).fit(torch.cat([t.observed[depth][0] for _, t in first]))
         rest = [clip for clip in clips if clip.row % step]
         for row, tokens in chain(first, encoded(rest)):
             rows.append(row)
