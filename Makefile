@@ -17,7 +17,8 @@ repeat = $(foreach value,$(2),$(call option,$(1),$(value)))
 # DATA is one folder, which may have spaces in its name, or a list of folders.
 ROOTS = $(call $(if $(shell test -d $(call quote,$(DATA)) && echo one),option,repeat),--data,$(DATA))
 COMMON = $(call option,--work,$(WORK)) $(call repeat,--set,$(SET)) $(FLAGS)
-INPUTS = $(ROOTS) $(call option,--annotations,$(ANNOTATIONS)) $(call option,--recipe,$(RECIPE))
+SETTINGS = $(call option,--recipe,$(RECIPE))
+INPUTS = $(ROOTS) $(call option,--annotations,$(ANNOTATIONS)) $(SETTINGS)
 
 .PHONY: setup demo check extract train-probes submission report test test-slow test-oldest lint bench
 
@@ -38,7 +39,7 @@ extract: $(READY)
 	$(call launch,$(GPUS)) extract $(INPUTS) $(COMMON)
 
 train-probes: $(READY)
-	$(call launch,$(GPUS)) train-probes $(call repeat,--run,$(RUN)) $(call option,--store,$(STORE)) $(COMMON)
+	$(call launch,$(GPUS)) train-probes $(call repeat,--run,$(RUN)) $(call option,--store,$(STORE)) $(SETTINGS) $(COMMON)
 
 submission: $(READY)
 	$(TAPJEPA) submission $(call repeat,--run,$(RUN)) $(COMMON)

@@ -109,8 +109,8 @@ def test_the_three_make_targets_through_the_cuda_branch(
     settings = f"backbone.checkpoint={tiny} backbone.heads=2 backbone.predictor_heads=2"
     settings += " clip.resolution=64 probe.heads=2 probe.replicas=2 train.epochs=2"
     settings += f" backbone.products={products}"
+    inputs = [f"DATA={mini}", f"ANNOTATIONS={mini}/annotations", f"RECIPE={recipe}"]
     common = [
-        f"RECIPE={recipe}",
         f"TAPJEPA={sys.executable} -m tests.on_simulated_gpu {card}",
         "GPUS=1",
         f"WORK={tmp_path}",
@@ -120,7 +120,7 @@ def test_the_three_make_targets_through_the_cuda_branch(
             ["make", *target, *common], cwd=ROOT, check=True, capture_output=True, text=True
         ).stderr.splitlines()[0]
         for target in (
-            ["extract", f"DATA={mini}", f"ANNOTATIONS={mini}/annotations", f"SET={settings}"],
+            ["extract", *inputs, f"SET={settings}"],
             ["train-probes"],
             ["submission"],
         )

@@ -1,10 +1,14 @@
-"""The tutorials' commands, as they are written, on a toy in the layout of JIGSAWS."""
+"""The tutorials' commands, as they are written, on a toy JIGSAWS and on the demo's data."""
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 from string import Template
 
+import pytest
+
+from tapjepa.demo.dataset import PLAIN_VIDEOS, render_dataset
 from tests import colours
 from tests.toys import printed, sets
 
@@ -12,17 +16,35 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGES = ("tutorial-dataset.md", "tutorial-ablation.md")
 
 
-def blocks(language):
-    pages = ((DOCS / name).read_text() for name in PAGES)
+def blocks(language, pages=PAGES):
+    texts = ((DOCS / name).read_text() for name in pages)
     return [
-        block for page in pages for block in re.findall(f"```{language}\n(.*?)```", page, re.DOTALL)
+        block for text in texts for block in re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
     ]
+
+
+def follow(pages, checkpoint, names):
+    """What each command prints, with a tiny backbone in the place of ViT-L."""
+    tiny = sets(
+        f"backbone.checkpoint={checkpoint}", "backbone.heads=2", "backbone.predictor_heads=2"
+    )
+    tiny += sets("clip.frames=4", "clip.resolution=32", "probe.replicas=1", "train.epochs=4")
+    outputs = {}
+    for line in "".join(blocks("sh", pages)).splitlines():
+        program, *arguments = shlex.split(Template(line).substitute(names))
+        assert program == "tapjepa"
+        outputs[line] = printed(*arguments, *(tiny if "--recipe" in arguments else []))
+    return outputs
+
+
+def first_cells(table):
+    return [row.split()[0] for row in table.split("\n\n")[1].splitlines()[2:]]
 
 
 def test_both_tutorials_run(tmp_path, checkpoint, monkeypatch, no_workers):
     monkeypatch.chdir(tmp_path)
     (transcriptions := tmp_path / "Suturing/transcriptions").mkdir(parents=True)
-    for number, surgeon in enumerate("BDCF"):
+    for number, surgeon in enumerate("BCDEFGHI"):
         labels = [(number + scene) % 4 for scene in range(8)]
         colours.write_scenes(Path(f"Suturing/video/Suturing_{surgeon}001_capture1.mp4"), labels)
         lines = [
@@ -32,34 +54,31 @@ def test_both_tutorials_run(tmp_path, checkpoint, monkeypatch, no_workers):
     (script,) = blocks("python")
     exec(script, {})
 
-    tiny = sets(
-        f"backbone.checkpoint={checkpoint}", "backbone.heads=2", "backbone.predictor_heads=2"
-    )
-    tiny += sets(
-        "clip.frames=4", "clip.resolution=32", "probe.replicas=1", "probe.width=0", "train.epochs=4"
-    )
     names = {"VIDEOS": "Suturing/video", "CLIP": "Suturing/video/Suturing_C001_capture1.mp4"}
-    outputs = {}
-    for line in "".join(blocks("sh")).splitlines():
-        program, *arguments = shlex.split(Template(line).substitute(names))
-        assert program == "tapjepa"
-        outputs[line] = printed(*arguments, *(tiny if "--recipe" in arguments else []))
+    outputs = follow(PAGES, checkpoint, names)
 
-    table = outputs["tapjepa compare --baseline"]
+    assert "on 64 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
+    surgeons = re.findall(r"^folds +(\w) ", outputs["tapjepa compare folds --by participant"], re.M)
+    assert surgeons == list("BCDEFGHI")
+    runs = "default plain augmented encoder predictor cross-entropy focal history"
+    table = outputs[f"tapjepa compare {runs} --baseline"]
     assert "on 16 held-out actions of 2 videos" in table
-    rows = [
-        "default",
-        "augmented",
-        "balanced-softmax",
-        "cross-entropy",
-        "encoder",
-        "history",
-        "plain",
-        "predictor",
-        "frequency",
-    ]
-    assert [row.split()[0] for row in table.split("\n\n")[1].splitlines()[2:]] == rows
+    assert first_cells(table) == [*runs.split(), "frequency"]
     assert re.findall(
         r"^default +([\d.]+)", outputs["tapjepa compare default --by gap"], re.MULTILINE
     )[:3] == ["1.0", "0.5", "2.0"]
     assert Path("timeline.png").exists()
+
+
+@pytest.mark.slow
+def test_the_first_tutorial_runs_on_the_demos_data(tmp_path, checkpoint, monkeypatch, no_workers):
+    monkeypatch.chdir(tmp_path)
+    render_dataset(Path("demo/data"), PLAIN_VIDEOS)
+    shutil.copytree("demo/data/plain", "annotations")
+    names = {"VIDEOS": "demo/data", "CLIP": "demo/data/P01/videos/P01_101.MP4"}
+    outputs = follow(PAGES[:1], checkpoint, names)
+
+    assert "on 160 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
+    table = outputs["tapjepa compare folds --by participant"]
+    videos = sorted(path.stem for path in Path("demo/data").rglob("*.MP4"))
+    assert re.findall(r"^folds +(P\S+) ", table, re.MULTILINE) == videos
