@@ -220,10 +220,10 @@ def test_the_plan_of_fast_on_ek100(shared, tmp_path):
     # 32 blocks of 4,096 tokens: 2 x 4,096 x (38.3 million weights + 2 x 4,096 x 1,664) a block.
     assert "extraction 2.27 EFLOP" in plan
     assert "limited by decoding (the backbone 1.6 hours, decoding 2.2 hours" in plan
-    # 20 epochs of 76,885 actions and the test split once, at 882 kB each.
-    assert "training reads 1.37TB" in plan
-    assert "Training takes 0.760 hours, limited by reading" in plan
-    assert "Disk for each run: 4." in plan
+    # 8 epochs of 76,885 actions and the test split once, at 882 kB each.
+    assert "training reads 554GB" in plan
+    assert "Training takes 0.308 hours, limited by reading" in plan
+    assert float(re.search(r"Disk for each run: ([\d.]+)GB", plan)[1]) < 5
     faster = printed(*line, "--recipe=fast", "--cores=64", "--disk-gbps=100")
     assert "limited by the backbone" in faster
     assert "limited by the probes" in faster

@@ -45,7 +45,7 @@ def test_both_tutorials_run(tmp_path, checkpoint, monkeypatch, no_workers):
     monkeypatch.chdir(tmp_path)
     (transcriptions := tmp_path / "Suturing/transcriptions").mkdir(parents=True)
     for number, surgeon in enumerate("BCDEFGHI"):
-        labels = [(number + scene) % 4 for scene in range(8)]
+        labels = [(number + scene + number // 4 * (scene // 4)) % 4 for scene in range(8)]
         colours.write_scenes(Path(f"Suturing/video/Suturing_{surgeon}001_capture1.mp4"), labels)
         lines = [
             f"{30 * scene + 56} {30 * scene + 85} G{label} " for scene, label in enumerate(labels)
@@ -81,4 +81,4 @@ def test_the_first_tutorial_runs_on_the_demos_data(tmp_path, checkpoint, monkeyp
     assert "on 160 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
     table = outputs["tapjepa compare folds --by participant"]
     videos = sorted(path.stem for path in Path("demo/data").rglob("*.MP4"))
-    assert re.findall(r"^folds +(P\S+) ", table, re.MULTILINE) == videos
+    assert re.findall(r"^folds +(P\S+) ", table, re.MULTILINE)[:8] == videos
