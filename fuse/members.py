@@ -119,7 +119,7 @@ def require_same_dataset(runs: Sequence[Run], fused: bool) -> None:
         raise TapJepaError("A run is named twice. To weigh it more, set fusion.replica_weights.")
     for run in runs[1:]:
         if fused or run.work.home != first.work.home:
-            judge_overlap(_meaning(first, run), _meaning(run, first)).require_current(
+            judge_overlap(_meaning(first, run, fused), _meaning(run, first, fused)).require_current(
                 f"{first.folder} and {run.folder} are not of one dataset",
                 "Only runs with the same test actions, labels and class numbers go together.",
             )
@@ -136,9 +136,12 @@ def require_first_gap_kept(runs: Sequence[Run]) -> None:
         )
 
 
-def _meaning(run: Run, other: Run) -> Facts:
+def _meaning(run: Run, other: Run, fused: bool) -> Facts:
     """What a run's rows and columns stand for, as far as they overlap those of another."""
     ours, theirs = run.annotations, other.annotations
+    if not fused and (run.recipe.train.splits_anew or other.recipe.train.splits_anew):
+        # Such a run has splits and class numbers of its own.
+        ours, theirs = run.work.annotations, other.work.annotations
     facts: Facts = {"the fields": ", ".join(ours.space.fields)}
     facts |= lineage.action_facts("test", ours.split("test"))
     for field, names in ours.space.names.items():

@@ -46,7 +46,8 @@ def default_rows(fusion: Fusion) -> Rows:
 
 
 def _covers_validation(fusion: Fusion) -> bool:
-    if fusion.runs[0].stored.holdout_split != "validation":
+    first = fusion.runs[0]
+    if first.stored.holdout_split != "validation" or first.recipe.train.splits_anew:
         return False
     return len(fusion.actions(HOLDOUT)) == len(fusion.annotations.split("validation")) > 0
 
@@ -60,6 +61,11 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
     """Write the zip, and its settings beside it. `keep` is a file that must not be replaced."""
     part = TEST if rows == "test" else HOLDOUT
     actions, first = fusion.actions(part), fusion.runs[0]
+    if any(run.recipe.train.folds for run in fusion.runs):
+        raise TapJepaError(
+            "A fold scores only the people whom it keeps out, so it gives no challenge file. Train "
+            "another run with --set train.folds=0."
+        )
     if out.suffix.lower() != ".zip":
         raise TapJepaError(f"--out must end in .zip, and {out} does not.")
     if (
@@ -69,7 +75,7 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
     ):
         raise TapJepaError(
             "--split validation needs a run trained on train alone, and this one trained on part "
-            "of validation. Train another with --set train.holdout=1."
+            "of validation or holds out other actions. Train another with --set train.holdout=1."
         )
     if not len(actions):
         lacking = "test split" if rows == "test" else "action that was not trained on"

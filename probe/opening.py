@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tapjepa.core.errors import TapJepaError, first_few
-from tapjepa.core.recipe import Recipe, parse_sets
-from tapjepa.core.recipe_files import load_recipe
+from tapjepa.core.recipe import DIVISION_SETTINGS, Recipe, parse_sets
+from tapjepa.core.recipe_files import recipe_settings
 from tapjepa.core.sizing import sized
 from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import judge
+from tapjepa.core.store.replicas import EpochEntry
 from tapjepa.core.store.runs import Run, describe_run, fold_folders
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
@@ -17,9 +18,23 @@ from tapjepa.probe.schedule import epoch_views
 
 
 def asked_settings(recipe_name: str | None, sets: Iterable[str]) -> dict[str, Any]:
-    """A recipe's settings for probes, training and fusion; then `--set`."""
-    named = load_recipe(recipe_name).flat("probe", "train", "fusion") if recipe_name else {}
-    return named | parse_sets(sets)
+    """A recipe's settings for probes, training and fusion; then `--set`.
+
+    What is held out, and fusion settings that do not shape training, count only if it states them.
+    """
+    asked: dict[str, Any] = {}
+    if recipe_name:
+        stated = recipe_settings(recipe_name)
+        for key, value in Recipe().updated(stated).flat("probe", "train", "fusion").items():
+            is_kept = key in DIVISION_SETTINGS or key.startswith("fusion.")
+            is_stated = any(f"{name}.".startswith(f"{key}.") for name in stated)
+            if is_stated or not is_kept or key == "fusion.last_fraction":
+                asked[key] = value
+    asked |= parse_sets(sets)
+    # One way of dividing people replaces the other.
+    if asked.get("train.folds") or asked.get("train.holdout_participants"):
+        asked = {"train.folds": 0, "train.holdout_participants": []} | asked
+    return asked
 
 
 def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, Any]) -> list[Run]:
@@ -45,17 +60,36 @@ def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, 
             f"Run {name} was trained otherwise",
             "Leave that out to resume it, or name a new run with --run.",
         )
-    runs = [replace(run, stored=run.stored.model_copy(update={"recipe": recipe})) for run in old]
+        _require_test_scores(name, old, recipe)
+    runs = {
+        run.folder: replace(run, stored=run.stored.model_copy(update={"recipe": recipe}))
+        for run in old
+    }
     folders = [folder / f"fold{number}" for number in range(recipe.train.folds)] or [folder]
-    if 0 < len(runs) < len(folders) and runs[0].newer_data_note():
+    if 0 < len(old) < len(folders) and old[0].newer_data_note():
         raise TapJepaError(
             f"Run {name} lacks some folds, and the rows that they were cut from have been edited. "
             "Name a new run with --run."
         )
     views = epoch_views(recipe, recipe.train.epoch_count)
-    for fold in range(len(runs), len(folders)):
-        runs.append(describe_run(work, store, folders[fold], recipe, views, fold))
-    return runs
+    return [
+        runs.get(own) or describe_run(work, store, own, recipe, views, fold)
+        for fold, own in enumerate(folders)
+    ]
+
+
+def _require_test_scores(name: str, runs: list[Run], recipe: Recipe) -> None:
+    """A run that scores only its fused epochs cannot come to fuse one that it has passed over."""
+    first = recipe.test_epochs.start
+    replicas = [run.replica(n) for run in runs for n in range(recipe.probe.replicas)]
+    if first < runs[0].recipe.test_epochs.start and any(
+        len(replica.log(EpochEntry)) >= first and not replica.keeps_probe(first)
+        for replica in replicas
+    ):
+        raise TapJepaError(
+            f"Run {name} kept neither the probes nor the test scores of epoch {first}, so it "
+            "cannot fuse that one. Name a new run with --run."
+        )
 
 
 def own_settings_note(run: Run, asked: Mapping[str, Any]) -> str | None:

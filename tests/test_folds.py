@@ -9,6 +9,7 @@ from tapjepa import TapJepaError
 from tapjepa.commands.compare import compare
 from tapjepa.core.store.runs import TEST, open_folds
 from tapjepa.core.store.work import Work
+from tapjepa.pilot.trial import sample_of
 from tests import colours, jobs
 from tests.conftest import copy_of
 from tests.test_edits import edit, run_status, scored_actions
@@ -175,9 +176,57 @@ def test_folds_resume_and_are_dealt_out(crossed, people):
     assert_same_up_to_rounding(people.work / "runs/three/fold1", crossed.work / "runs/cv/fold1")
 
 
+def test_naming_a_recipe_keeps_what_is_held_out(people):
+    cli(*people.extract("train.holdout_participants=Bo"))
+    cli(*people.extract(), "--recipe=full")
+    cli(*people.train("train.epochs=2"), "--recipe=fast")
+    (run,) = folds_of(people, "default")
+    assert set(run.trained.participant_ids) == {"07", "Ann", "Cy"}
+    sample = sample_of(Work.open(people.work).request, 1000)
+    assert set(sample.participant_ids) == {"Ann", "Cy"}
+    with pytest.raises(TapJepaError, match="holds out other actions"):
+        people.submit("--split=validation")
+
+    cli(*people.train(*FOLDS), "--recipe=fast", "--run=again")
+    cli(*people.train("train.epochs=4"), "--recipe=fast", "--run=again")
+    assert len(folds_of(people, "again")) == 2
+
+
+def test_a_run_cannot_come_to_fuse_an_epoch_that_it_never_scored(people):
+    cli(*people.train("train.epochs=4", "fusion.balance=off"), "--recipe=fast")
+    with pytest.raises(TapJepaError, match="nor the test scores of epoch 3"):
+        cli(*people.train("fusion.last_fraction=0.5"))
+    cli(*people.train("train.epochs=4"), "--recipe=fast")
+    fusion = folds_of(people, "default")[0].recipe.fusion
+    assert (fusion.balance, fusion.last_fraction) == ("off", 0.05)
+
+
+def test_a_deleted_fold_is_trained_again(crossed, people):
+    shutil.rmtree(people.work / "runs/cv/fold0")
+    cli(*people.train(), "--run=cv")
+    assert people.scores("cv") == crossed.scores("cv")
+
+
+def test_two_names_for_one_person_that_are_merged_are_newer_data(people, capsys):
+    edit(people, "train", lambda rows: [[*r[:-1], r[-1].replace("Bo", "Cy")] for r in rows])
+    cli(*people.extract())
+    assert "12 participants changed" in capsys.readouterr().err
+    assert run_status(people, "cv")["newer_data"]
+
+
+def test_a_cross_validation_is_compared_with_a_run_of_another_folder(crossed, people):
+    cli(*people.train("train.epochs=2"))
+    rows = people.compare("default", crossed.work / "runs/cv")
+    assert [row["run"] for row in rows] == ["default", "cv"]
+
+
 def test_other_commands_know_a_cross_validation(crossed, people, tmp_path):
     with pytest.raises(TapJepaError, match=r"is a cross-validation.*cv/fold0"):
         people.submit("--run=cv")
+    with pytest.raises(TapJepaError, match="gives no challenge file"):
+        people.submit("--run", people.work / "runs/cv/fold0")
+    with pytest.raises(TapJepaError, match="no other gap"):
+        people.compare("--by=gap")
     cli(
         "export",
         "--work",

@@ -77,7 +77,10 @@ def compare(
         _note_trained_test_videos([run for (run,) in runs])
     kind = "held-out" if rows == "holdout" else rows
     if not shared:
-        raise TapJepaError(f"These runs have no {kind} action in common.")
+        raise TapJepaError(
+            f"These runs have no {kind} action in common: "
+            f"{first_few([folds[0].name for folds in runs])}. Name only those that do."
+        )
     own_names = [folds[0].name for folds in runs]
     entries: list[Entry] = []
     for folds, name in zip(
@@ -178,6 +181,8 @@ def _entries(
         return
     fusions = [Fusion([run], given) for run in folds]
     if by == "gap":
+        if first.recipe.train.folds:
+            raise TapJepaError(f"Run {name} is a cross-validation, which scores no other gap.")
         for view in [EVALUATION, *first.scored_gaps] if part == HOLDOUT else [EVALUATION]:
             gap = first.recipe.window.gap_before("", view) / SECOND_NS
             yield Entry(name, settings, {"gap": gap}, space, results(fusions, view))

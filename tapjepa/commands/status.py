@@ -83,6 +83,9 @@ def _run_status(work: Work, name: str) -> dict[str, Any]:
 def _replica_status(run: Run, number: int) -> dict[str, Any]:
     folder = run.replicas[number]
     log, outcome = folder.log(EpochEntry), folder.outcome()
+    if run.recipe.train.folds:
+        # A fold's hold-out is only for fitting history, and its figures are not the fold's.
+        log = [entry.model_copy(update={"mt5r": {}, "top1": {}}) for entry in log]
     return {
         "replica": number,
         **({"fold": run.folder.name} if run.recipe.train.folds else {}),

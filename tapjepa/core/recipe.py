@@ -26,6 +26,8 @@ from tapjepa.core.data.windows import View, Window, to_ns
 from tapjepa.core.errors import TapJepaError
 
 MAX_TOKENS = 1_000_000
+DIVISION_SETTINGS = ("train.holdout", "train.holdout_participants", "train.folds")
+"""They say what is kept out of training, so naming a recipe never resets them."""
 USUAL_EPOCHS, USUAL_BATCH, USUAL_RATE = 20, 128, 3e-4
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
@@ -299,7 +301,7 @@ class Recipe(Section, frozen=True):
             fault = error.errors()[0]
             is_by_field = isinstance(known.get(".".join(map(str, fault["loc"][:2]))), dict)
             where = ".".join(map(str, fault["loc"][: 3 if is_by_field else 2]))
-            given = f" {where}={fault['input']!r}" if where else "s"
+            given = f" {where}={fault['input']!r}" if "." in where else "s"
             raise TapJepaError(f"Bad setting{given}: {fault['msg']}.") from None
 
     def with_sets(self, assignments: Iterable[str]) -> "Recipe":

@@ -37,7 +37,10 @@ def sample_of(request: Request, count: int) -> Actions:
     """Training actions that have a clip, and are not held out. No label decides which."""
     actions = request.annotations.split("train")
     usable = request.usable(actions, EVALUATION, {})
-    if holdout_split(request.annotations) == "train":
+    if people := request.recipe.train.holdout_participants:
+        theirs = actions.take(np.flatnonzero(np.isin(actions.participant_ids, people)))
+        usable &= ~actions.in_videos(theirs.video_ids)
+    elif holdout_split(request.annotations) == "train":
         usable[holdout_rows(request.annotations, request.recipe.train.holdout)] = False
     rows = np.random.default_rng(request.recipe.cache.seed).permutation(np.flatnonzero(usable))
     sample = actions.take(np.sort(rows[:count]))

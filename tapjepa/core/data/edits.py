@@ -21,6 +21,7 @@ class _Row(NamedTuple):
     split: Split
     stop_ns: int
     labels: tuple[int, ...]
+    participant: str
 
 
 def describe_edits(old: Annotations, new: Annotations) -> str:
@@ -38,6 +39,11 @@ def describe_edits(old: Annotations, new: Annotations) -> str:
         ("row", "moved"): {name for name, was, now in kept if was.split != now.split},
         ("row", "relabelled"): {name for name, was, now in kept if was.labels != now.labels},
         ("stop time", "changed"): {name for name, was, now in kept if was.stop_ns != now.stop_ns},
+        ("participant", "changed"): {
+            name
+            for name, was, now in kept
+            if was.participant != now.participant and was.moment == now.moment
+        },
         ("video", "added"): new.video_ids - old.video_ids,
         ("video", "dropped"): old.video_ids - new.video_ids,
     }
@@ -121,15 +127,18 @@ def _are_equal(old: Actions, new: Actions) -> bool:
     def numbers(actions: Actions) -> list[Ints]:
         return [actions.start_ns, actions.stop_ns, *actions.annotated.values()]
 
-    has_same_names = (old.ids, old.video_ids) == (new.ids, new.video_ids)
-    return has_same_names and np.array_equal(numbers(old), numbers(new))
+    def names(actions: Actions) -> list[list[str]]:
+        return [actions.ids, actions.video_ids, actions.participant_ids]
+
+    return names(old) == names(new) and np.array_equal(numbers(old), numbers(new))
 
 
 def _rows(actions: Actions, split: Split) -> list[_Row]:
     moments = zip(actions.video_ids, actions.start_ns.tolist(), strict=True)
     columns = [labels.tolist() for labels in actions.annotated.values()]
     labels = zip(*columns, strict=True) if columns else repeat(())
-    return list(map(_Row, moments, repeat(split), actions.stop_ns.tolist(), labels))
+    stops = actions.stop_ns.tolist()
+    return list(map(_Row, moments, repeat(split), stops, labels, actions.participant_ids))
 
 
 def _rows_by_id(annotations: Annotations) -> dict[str, _Row]:

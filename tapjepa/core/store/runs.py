@@ -114,7 +114,7 @@ class Run:
             raise TapJepaError(
                 f"Run {folder.name} is a cross-validation, whose figures `tapjepa compare` and "
                 "`report` give. For one model, train another run with --set train.folds=0, or "
-                f"name a fold, as in --run {folds[0]}."
+                f"to predict or export, name a fold, as in --run {folds[0]}."
             )
         if not cls.exists(folder):
             others = first_few(work.run_names())
@@ -386,7 +386,8 @@ def _own_rows(
 
 
 def _digest_of(annotations: Annotations) -> str:
-    return lineage.digest(*run_rows.facts_of(annotations).values())
+    people = ("\n".join(actions.participant_ids) for actions in annotations.splits.values())
+    return lineage.digest(*run_rows.facts_of(annotations).values(), *people)
 
 
 def _training_rows(annotations: Annotations, held_from: Split, held: Ints) -> dict[Split, Ints]:
@@ -397,8 +398,8 @@ def _training_rows(annotations: Annotations, held_from: Split, held: Ints) -> di
 
 def fold_folders(folder: Path) -> list[Path]:
     """The folders of a cross-validation's folds. Any other run has none."""
-    count = sum(Run.exists(fold) for fold in folder.glob("fold*/"))
-    return [folder / f"fold{number}" for number in range(count)]
+    folds = [fold for fold in folder.glob("fold*/") if fold.name[4:].isdecimal()]
+    return sorted(filter(Run.exists, folds), key=lambda fold: int(fold.name[4:]))
 
 
 def open_folds(work: Work, folder: Path) -> list[Run]:
