@@ -24,10 +24,11 @@ CALLS = 5
 
 
 def trained_work(folder: Path, name: str, *sets: str) -> Path:
-    """The demo recipe's 72 probes with history, on a little rendered data."""
+    """The demo recipe's tokens and 72 narrow attentive probes, on a little rendered data."""
     render_dataset(data := folder / "data", {"train": 1, "validation": 2})
     inputs = [f"--data={data}", f"--annotations={data / 'annotations'}", "--recipe=demo"]
-    sets = ("cache.draws=0", "train.holdout=1", *sets)
+    sets = ("cache.draws=0", "train.holdout=1", "train.epochs=20", *sets)
+    sets += ("probe.kind=attentive", "probe.heads=4", "fusion.last_fraction=0.45")
     command_cost("extract", *inputs, f"--work={folder / name}", *(f"--set={s}" for s in sets))
     command_cost("train-probes", f"--work={folder / name}")
     return folder / name

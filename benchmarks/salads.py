@@ -1,5 +1,6 @@
 """History on 50Salads, from a real recogniser's outputs, through the real trainer and fusion."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -80,6 +81,13 @@ def measure(setup: Setup) -> list[Row]:
             top1 = [
                 fusion.results(TEST, uses).hits("top1")["action"].mean() for uses in (False, True)
             ]
+            sets = [f"train.seed={seed}", "history.enabled=false"]
+            (run,) = training.train_probes(
+                work, f"fast{seed}", sets, replace(options, recipe="fast")
+            )
+            top1.append(
+                Fusion([run], run.recipe.fusion).results(TEST).hits("top1")["action"].mean()
+            )
             found.append([*(100 * np.array(top1)), bool(fusion.fit.settings.history_weights)])
         results.append(found)
     by_seed = np.mean(results, axis=0)
@@ -90,8 +98,9 @@ def measure(setup: Setup) -> list[Row]:
             "with history": both,
             "gain": both - alone,
             "folds that use it": f"{used:.0%}",
+            "`fast`'s probes, 4 s alone": fast,
         }
-        for seed, (alone, both, used) in zip(
+        for seed, (alone, both, fast, used) in zip(
             [*range(SEEDS), "mean"], [*by_seed, by_seed.mean(0)], strict=True
         )
     ]
