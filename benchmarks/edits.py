@@ -65,7 +65,7 @@ def measure(setup: Setup) -> list[Row]:
                 name: json.loads(in_checkout(path, "time", folder / name))
                 for name, path in checkouts.items()
             }
-            for _ in range(3)
+            for _ in range(5)
         ]
         for name in checkouts:
             figures = {key: median(r[name][key] for r in rounds) for key in rounds[0][name]}

@@ -4,7 +4,7 @@
 """
 
 import json
-import resource
+import os
 import sys
 import time
 from pathlib import Path
@@ -40,13 +40,14 @@ def make(folder: Path, root: Path, *flags: str) -> None:
     for clip in request.clips({}):
         record = codes + real.layout.provenance_bytes(clip, 1, [0] * 2, 0, False).tobytes()
         store.chunk_path(clip).write_bytes(record + CRC32C.checksum(record).to_bytes(4, "little"))
+    # Or the writing would go on during the timings.
+    os.sync()
 
 
 def time_reading(root: Path) -> None:
     dataset, started = tapjepa.TokenDataset, time.perf_counter()
     dataset(root, "train")[0]
     opened = time.perf_counter() - started
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     store = TokenStore(Work.open(root))
     clips = store.stored_clips()
     order = np.random.default_rng(0).permutation(len(clips))[:STREAMED_CLIPS]
@@ -55,7 +56,7 @@ def time_reading(root: Path) -> None:
     for _ in TokenStream(store, torch.device("cpu"), BATCH_CLIPS, keep=False).batches(batches):
         pass
     rate = STREAMED_CLIPS / (time.perf_counter() - started)
-    print(json.dumps({"open, s": opened, "open, GB": peak_gb, "stream, clips/s": rate}))
+    print(json.dumps({"open, s": opened, "stream, clips/s": rate}))
 
 
 if __name__ == "__main__":
