@@ -26,7 +26,7 @@ from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.row_checks import check_rows
 from tapjepa.extract.shares import share, share_of_each_video
-from tapjepa.extract.survey import Survey, survey
+from tapjepa.extract.survey import Survey, survey, with_video_ends
 from tapjepa.extract.video.identity import is_hashed_whole
 from tapjepa.extract.video.sources import find_sources
 
@@ -38,6 +38,7 @@ def extract(root: Path, request: Request, data_roots: list[Path], options: Optio
     """Do all the work that can be done; then raise an error if any video was bad."""
     if unknown := options.redo - (request.annotations.video_ids - request.skipped_videos):
         raise TapJepaError(f"Cannot redo {first_few(sorted(unknown))}: it is skipped or unknown.")
+    request = with_video_ends(root, request, data_roots, options)
     rank, failure = Rank.in_job(), None
     lock = lock_file(root, "extract-{}of{}-{}of{}".format(*options.shard, *rank))
     with job_board("extract") as board:

@@ -1,18 +1,24 @@
 """Looking over the sources before any GPU work."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.core.data.names import flag_for, printable
+from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import VideoError, first_few
 from tapjepa.core.store.header import Origin, VideoRecord
+from tapjepa.core.store.request import Request
+from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import progress, say
 from tapjepa.extract.choice import Choice, Known, choose_source
 from tapjepa.extract.options import Options
-from tapjepa.extract.video.sources import Source, first_whole
+from tapjepa.extract.video.sources import Source, find_sources, first_whole
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 
@@ -107,6 +113,21 @@ def measure(candidates: Mapping[str, Sequence[Source]], options: Options) -> dic
     tasks = [Task(video, partial(first_whole, some)) for video, some in candidates.items()]
     results = run_tasks(tasks, options.worker_count, options.timeout_seconds)
     return lengths_of(result for result in results if isinstance(result, Source))
+
+
+def with_video_ends(
+    root: Path, request: Request, data_roots: Sequence[Path], options: Options
+) -> Request:
+    """The request, with the ends of its videos if it scans them whole. Each is measured once."""
+    if not request.recipe.continuous.enabled:
+        return request
+    ends = dict(Work.open(root).request.video_ends_ns) if Work.exists(root) else {}
+    annotations = request.annotations
+    unknown = (annotations.video_ids - ends.keys() - request.skipped_videos) | options.redo
+    candidates = find_sources(data_roots, unknown, annotations) if unknown and data_roots else {}
+    lengths = measure({video: some for video, some in candidates.items() if some}, options)
+    ends |= {video: math.floor(info.seconds * SECOND_NS) for video, info in lengths.items()}
+    return replace(request, video_ends_ns=ends)
 
 
 def _known(record: VideoRecord | None, redo: bool) -> Known | None:

@@ -15,6 +15,7 @@ from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.metrics import top_labels
 from tapjepa.core.store.runs import HOLDOUT, Part, Run
 from tapjepa.fuse.blocks import in_threads
+from tapjepa.fuse.continuous.fitting import ContinuousFit
 from tapjepa.fuse.ensemble import Ensemble, Members
 from tapjepa.fuse.fitting import Fit, Remembered, fit_fusion
 from tapjepa.fuse.history import History
@@ -54,6 +55,8 @@ class Fusion:
                 "These fusion settings use history, and no run was trained with "
                 "history.enabled=true. Add --set fusion.history=off."
             )
+        continuous = next((s for s in self.selections if s.is_continuous), None)
+        self.continuous = continuous and ContinuousFit(continuous)
         self._ensembles: dict[Part, Ensemble] = {}
 
     @property

@@ -7,59 +7,13 @@ import numpy as np
 
 from tapjepa.core.arrays import Doubles, Floats, Ints, Mask
 from tapjepa.core.data.labels import FieldName
-from tapjepa.core.scoring.objectives import softmax
+from tapjepa.fuse.contests import Contests
 from tapjepa.fuse.history import History, HistoryWeights
 from tapjepa.fuse.memory import HALF_LIVES_NS
 from tapjepa.fuse.trials import CrossValidation, Trial
 
 RIVALS = 64
-NEWTON_STEPS = 20
 RIDGE, EVENNESS = 1.0, 10.0
-
-
-class Contests(NamedTuple):
-    """For each row, its true class and then some rivals, which stand for all the other classes."""
-
-    evidence: Floats
-    """[row, class, 1 + feature]: the clip's own log probability, and history's features."""
-    offsets: Floats
-    """[row, class]: the log of how many classes each rival stands for."""
-    is_usable: Mask
-
-    def log_likelihoods(self, weights: Floats, rows: Ints) -> Doubles:
-        """Of each row's true class. Fewer weights than features leave the others out."""
-        scores = self.evidence[rows, :, : len(weights)] @ weights + self.offsets[rows]
-        return np.asarray(np.log(softmax(scores)[:, 0].clip(min=1e-30)) * self.is_usable[rows])
-
-    def fit(self, rows: Mask, count: int) -> Floats:
-        """The likeliest weights for the first `count` kinds of evidence, by Newton's method.
-
-        They are drawn a little towards the clip's own evidence alone.
-        """
-        rows = rows & self.is_usable
-        evidence, offsets = self.evidence[rows, :, :count], self.offsets[rows]
-        flat, start = evidence.reshape(-1, count), np.eye(count, dtype=np.float32)[0]
-
-        stiffness = _stiffness(count)
-
-        def cost_and_chances(weights: Floats) -> tuple[float, Floats]:
-            chances = softmax((flat @ weights).reshape(offsets.shape) + offsets)
-            penalty = (weights - start) @ stiffness @ (weights - start) / 2
-            return float(penalty - np.log(chances[:, 0].clip(min=1e-30)).sum(dtype="f8")), chances
-
-        weights, (cost, chances) = start, cost_and_chances(start)
-        for _ in range(NEWTON_STEPS):
-            weighted = evidence * chances[..., None]
-            expected = weighted.sum(axis=1)
-            slope = (expected - evidence[:, 0]).sum(axis=0) + stiffness @ (weights - start)
-            curvature = weighted.reshape(-1, count).T @ flat - expected.T @ expected
-            step = np.linalg.solve(curvature + stiffness, slope).astype(np.float32)
-            if step @ slope < 0.05:
-                break
-            while (tried := cost_and_chances(weights - step))[0] > cost and step @ slope > 0.01:
-                step /= 2
-            weights, (cost, chances) = weights - step, tried
-        return np.asarray(weights)
 
 
 def _stiffness(count: int) -> Doubles:
@@ -126,8 +80,11 @@ class HistoryChooser:
 
         def fit(rows: Mask) -> _Fitted:
             return _Fitted(
-                {field: some.fit(rows, some.evidence.shape[2]) for field, some in contests.items()},
-                {field: some.fit(rows, 1) for field, some in contests.items()},
+                {
+                    f: some.fit(rows, _stiffness(some.evidence.shape[2]))
+                    for f, some in contests.items()
+                },
+                {field: some.fit(rows, _stiffness(1)) for field, some in contests.items()},
             )
 
         def measure(choices: list[_Fitted], rows: Ints) -> Doubles:

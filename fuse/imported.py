@@ -44,6 +44,7 @@ def add_run(
     folder, annotations = work.run_folder(name), work.annotations
     settings = {"probe.replicas": 1, "train.epochs": 1, "train.loss": "cross_entropy"}
     settings |= {"train.learning_rate": 1, "train.weight_decay": 0, "history.enabled": False}
+    settings["continuous.enabled"] = False
     ordinary = {"train.folds": 0, "train.holdout_participants": []}
     if holdout_split(annotations) == "validation":
         settings["train.holdout"] = 1

@@ -8,10 +8,12 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from tapjepa.core.arrays import Ints, Logits
+from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.labels import Classes
 from tapjepa.core.errors import StoreError, TapJepaError
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.objectives import objective_for
+from tapjepa.core.scoring.outputs import ByOutput
 from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import Facts, judge_overlap
 from tapjepa.core.store.replicas import scores_name
@@ -61,6 +63,11 @@ class Selection(NamedTuple):
         """Whether it has scored a scan, which happens once training is over."""
         return self.is_final and self.run.recipe.history.enabled
 
+    @property
+    def is_continuous(self) -> bool:
+        """Whether it has scored every moment, which also happens once training is over."""
+        return self.is_final and self.run.recipe.continuous.enabled
+
 
 def members_of(selection: Selection, part: Part, rows: Ints) -> Members:
     """Stored scores, of which these rows are wanted. Each file is checked first."""
@@ -92,21 +99,28 @@ def without_balance(members: Members) -> Members:
     return replace(members, logits=lambda *which: members.logits(*which) - shift)
 
 
-def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
-    """What the last epoch's probes recognised in the videos of a part."""
+def scanned_chances(selection: Selection, part: Part) -> tuple[Actions, ByOutput]:
+    """The points of a part's scan, and what the last epoch's probes make of each, as their mean."""
     run = selection.run
     assert run.recipe.scan
     scanned = Part(part.rows, run.recipe.scan)
     files = [selection.scores(n, run.recipe.train.epoch_count, scanned) for n in selection.replicas]
-    points = run.table(scanned)
-    found = np.empty((len(points), sum(classes.annotated.sizes)), np.float32)
+    points, columns = run.table(scanned), run.outputs.scan_columns
+    found = np.empty((len(points), columns.stop - columns.start), np.float32)
 
     def convert(block: slice) -> None:
         logits = np.stack([file.read(np.arange(len(points))[block]) for file in files])
-        found[block] = recognised(logits, run.classes, classes)
+        found[block] = np.hstack(list(run.outputs.mean_chances(logits).values()))
 
     in_blocks(convert, len(points), len(files) * found.shape[1])
-    return Scan(classes, points, points.start_ns - run.recipe.window.gap_ns, found)
+    return points, run.outputs.by_output(found)
+
+
+def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
+    """What the last epoch's probes recognised in the videos of a part."""
+    points, chances = scanned_chances(selection, part)
+    cutoffs_ns = points.start_ns - selection.run.recipe.window.gap_ns
+    return Scan(classes, points, cutoffs_ns, recognised(chances, classes))
 
 
 def require_same_dataset(runs: Sequence[Run], fused: bool) -> None:

@@ -5,27 +5,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapjepa.core.arrays import Floats, Ints, Logits
+from tapjepa.core.arrays import Floats, Ints
 from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.labels import Classes, FieldName, LabelSpace, split_codes
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.scoring.metrics import top_columns
-from tapjepa.core.scoring.objectives import softmax
+from tapjepa.core.scoring.outputs import ByOutput, Output
 
 HALF_LIVES_NS = np.array([4, 16, 64, 256]) * SECOND_NS
 BLOCK_ROWS = 64
 SHOWN_HALF_LIFE, SHOWN_CLASSES = 1, 3
 
 
-def recognised(logits: Logits, own: Classes, classes: Classes) -> Floats:
-    """The mean probabilities [clip, annotated class] of recognition logits [replica, clip, class].
+def recognised(chances: ByOutput, classes: Classes) -> Floats:
+    """What a scan's outputs [clip, class] say is shown, as [clip, annotated class] of `classes`.
 
-    `own` are the recogniser's classes. Any further ones of `classes` get none.
+    Classes that the recogniser lacks get nothing, and neither does `none`.
     """
-    found = np.zeros((logits.shape[1], sum(classes.annotated.sizes)), np.float32)
-    columns = classes.annotated.by_field(found)
-    for field, some in own.annotated.by_field(logits).items():
-        columns[field][:, : some.shape[-1]] = softmax(some).mean(axis=0)
+    found = np.zeros((len(next(iter(chances.values()))), sum(classes.annotated.sizes)), np.float32)
+    for field, columns in classes.annotated.by_field(found).items():
+        if (some := chances.get(Output("seen", field))) is None:
+            some = chances[Output("now", field)][:, :-1]
+        columns[:, : some.shape[1]] = some
     return found
 
 

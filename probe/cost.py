@@ -6,6 +6,7 @@ from functools import cached_property
 from tapjepa.core.data.labels import Classes
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import ProbeSettings, Recipe
+from tapjepa.core.scoring.outputs import Outputs
 from tapjepa.core.store.layout import Layout
 
 MLP_RATIO = 4
@@ -30,10 +31,14 @@ class ProbeShape:
     classes: Classes
 
     @cached_property
+    def outputs(self) -> Outputs:
+        """What the probes put out."""
+        return Outputs(self.recipe, self.classes)
+
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
-        """The class count of each field. With history, the fields to recognise follow."""
-        recognised = self.classes.annotated.sizes if self.recipe.history.enabled else ()
-        return self.classes.sizes + recognised
+        """The number of columns of each output."""
+        return tuple(self.outputs.sizes.values())
 
     @cached_property
     def pooled(self) -> Layout:

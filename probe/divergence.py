@@ -33,7 +33,7 @@ class Yardsticks(NamedTuple):
         sample = torch.from_numpy(targets[[clip.row for clip in clips]])
         zeros = np.zeros(sum(runner.shape.sizes), np.float32)
         biased = zeros.copy()
-        biased[: sum(runner.shape.classes.sizes)] = runner.objective.first_bias()
+        biased[runner.shape.outputs.start_columns] = runner.objective.first_bias()
         losses = []
         for logits in (zeros, biased):
             rows = torch.from_numpy(logits).repeat(len(sample), 1).to(runner.device)

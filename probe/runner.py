@@ -93,9 +93,7 @@ class ProbeRunner:
         classes, bias = self.shape.classes, self.objective.first_bias()
         if self._parts_of_actions is not None:
             bias[classes.spans["action"]] -= bias[self._part_columns()].sum(axis=0)
-        if self.shape.recipe.history.enabled:
-            bias = np.concatenate([bias, np.log(classes.annotated.priors)])
-        return bias
+        return np.concatenate([bias, self.shape.outputs.scan_bias()])
 
     def probe_bytes(self, probe: nn.Module) -> bytes:
         """A probe as a safetensors file: ours in fp16, and one's own exactly as it is."""

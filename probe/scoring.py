@@ -68,12 +68,12 @@ class Scorer:
     ) -> list[Logits]:
         """Each probe's logits [row, class]. Only the leader gets them.
 
-        For a scan they are the logits of recognition, and otherwise those of anticipation.
+        A scan gets the columns of its own outputs, and any other view those of `start`.
         """
         shape, size = self.runner.shape, self.stream.clips
-        anticipated = sum(shape.classes.sizes)
-        columns = slice(anticipated, None) if part.view.kind == "scan" else slice(anticipated)
-        width = len(range(sum(shape.sizes))[columns])
+        is_scan = part.view.kind == "scan"
+        columns = shape.outputs.scan_columns if is_scan else shape.outputs.start_columns
+        width = columns.stop - columns.start
         rows = [clip.row for clip in self.clips[part]]
         mine = self.team.my_part(self.clips[part])
         batches = [mine[start : start + size] for start in range(0, len(mine), size)]

@@ -8,15 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tapjepa.core.arrays import Ints
+from tapjepa.core.data.moments import UNKNOWN
 from tapjepa.core.nn.compilation import Backpropagation
 from tapjepa.core.nn.devices import cudnn_gradients_are_sound, fastest_attention
 from tapjepa.probe.memory import MicroBatch
-from tapjepa.probe.recognition import NOTHING
 from tapjepa.probe.replica import Replica
 from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.teams import ALONE, Team
-
-RECOGNITION_WEIGHT = 0.25
 
 Scales = Sequence[Tensor | float]
 
@@ -26,7 +24,7 @@ class Batch(NamedTuple):
 
     records: Tensor
     targets: Ints
-    """[clip, field]: the true columns, and then any labels to recognise."""
+    """[clip, output]: as `Schedule.targets` gives them."""
     kept: Ints | None
     """[clip, token]: the tokens that token dropout keeps."""
     whole_size: int
@@ -139,14 +137,15 @@ class Stepper:
         return self.loss_of(self.runner.logits(probe, tokens, recompute), targets)
 
     def loss_of(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The sum over clips of the objective's loss, and of that for recognition if any."""
-        shape = self.runner.shape
-        fields, columns = len(shape.classes.sizes), sum(shape.classes.sizes)
-        loss = self.runner.objective.loss(logits[:, :columns] + self._offset, targets[:, :fields])
-        for field, size in enumerate(shape.sizes[fields:], start=fields):
-            recognised, columns = logits[:, columns : columns + size], columns + size
-            loss = loss + RECOGNITION_WEIGHT * F.cross_entropy(
-                recognised, targets[:, field], ignore_index=NOTHING, reduction="sum"
+        """The sum of the losses of every clip and output that has a target."""
+        outputs, fields = self.runner.shape.outputs, len(self.runner.shape.classes.fields)
+        starts = logits[:, outputs.start_columns] + self._offset
+        losses = self.runner.objective.loss(starts, targets[:, :fields].clamp(min=0))
+        loss = (losses * (targets[:, 0] != UNKNOWN)).sum()
+        scanned = logits[:, outputs.scan_columns]
+        for place, (output, span) in enumerate(outputs.scan_spans.items(), start=fields):
+            loss = loss + output.weight * F.cross_entropy(
+                scanned[:, span], targets[:, place], ignore_index=UNKNOWN, reduction="sum"
             )
         return loss
 

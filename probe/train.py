@@ -11,7 +11,7 @@ import torch
 
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.nn.devices import choose_device, describe_device
-from tapjepa.core.store.runs import TEST, Run, open_folds, parse_replicas
+from tapjepa.core.store.runs import HOLDOUT, TEST, Run, open_folds, parse_replicas
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.board import Board, job_board
@@ -132,7 +132,7 @@ class _Job:
         """Refuse now what would otherwise fail after the run has taken its name."""
         needed = [clip for clips in self.scored.values() for clip in clips]
         if any(self.run.replica(number).status() == "unfinished" for number in numbers):
-            needed += [clip for clips in self.schedule.clips.values() for clip in clips]
+            needed += self.schedule.all_clips
         lacking, settings = self.store.lacking(needed), self.run.recipe.train
         if lacking and settings.splits_anew and not self.run.work.recipe.train.splits_anew:
             raise TapJepaError(
@@ -140,12 +140,26 @@ class _Job:
                 f"clips, such as {lacking[0]}. Give `tapjepa extract` the same train.folds or "
                 "train.holdout_participants."
             )
+        if self.run.recipe.continuous.enabled:
+            self._require_fit_for_continuous(bool(lacking))
         self.store.require_complete(lacking)
         team = Team.of(rank, len(numbers))
         self.runner.budget(self._batch_clips(team)).turns(numbers, self.runner.device_bytes)
         if self.runner.own_class:
             blank = torch.from_numpy(self.store.layout.buffer(2)).to(self.runner.device)
             self.runner.score([self.runner.new_probe(0)], blank, clips_at_once=2)
+
+    def _require_fit_for_continuous(self, lacks_clips: bool) -> None:
+        if lacks_clips and not self.run.work.recipe.continuous.enabled:
+            raise TapJepaError(
+                "This run trains on every moment, and the store lacks those clips. Give `tapjepa "
+                "extract` --set continuous.enabled=true."
+            )
+        if not (self.schedule.grid_clips and len(self.run.table(HOLDOUT))):
+            raise TapJepaError(
+                "continuous.enabled needs training videos that are longer than history.stride, and "
+                "held-out videos to calibrate on."
+            )
 
     def do_my_part(self, numbers: list[int], board: Board) -> bool:
         """Train and score this process's replicas, and tell whether there was anything to do."""
@@ -170,7 +184,7 @@ class _Job:
         runner, layout, batch_clips = self.runner, self.store.layout, self._batch_clips(team)
         room = min(self.options.cache_gb * 1e9, memory_bytes() / 2)
         keep = self._clip_count * layout.dtype.itemsize <= room
-        whole_batch_bytes = self.run.recipe.train.batch_size * layout.dtype.itemsize
+        whole_batch_bytes = self.schedule.batch_clips * layout.dtype.itemsize
         pacer = Pacer(
             board, Rank() if keep or board.rank.total == 1 else Rank.on_machine(), whole_batch_bytes
         )
@@ -197,8 +211,10 @@ class _Job:
 
     @property
     def _clip_count(self) -> int:
-        return sum(map(len, [*self.schedule.clips.values(), *self.scored.values()]))
+        return sum(map(len, [self.schedule.all_clips, *self.scored.values()]))
 
     def _batch_clips(self, team: Team) -> int:
         """This process's part of a batch."""
-        return math.ceil(min(self.run.recipe.train.batch_size, self._clip_count) / team.size)
+        # A tiny grid may come several times in one batch.
+        most = math.inf if self.schedule.grid_clips else self._clip_count
+        return math.ceil(min(self.schedule.batch_clips, most) / team.size)

@@ -8,13 +8,14 @@ from tapjepa.core.errors import TapJepaError
 if TYPE_CHECKING:
     from tapjepa.extract.backbone.model import load_backbone
     from tapjepa.fuse.arrays import balance, metrics, write_challenge
-    from tapjepa.inference.answers import Guess, Prediction
+    from tapjepa.inference.answers import ContinuousPrediction, Guess, Prediction
     from tapjepa.inference.model import Model, load_model
     from tapjepa.inference.prediction import predict
     from tapjepa.probe.dataset import TokenDataset
     from tapjepa.probe.reader import open_tokens
 
 __all__ = [
+    "ContinuousPrediction",
     "Guess",
     "Model",
     "Prediction",
@@ -31,6 +32,7 @@ __all__ = [
 
 # Most of these import torch, which `--help`, fusion and the decoding workers do without.
 _MODULES = {
+    "ContinuousPrediction": "inference.answers",
     "Guess": "inference.answers",
     "Model": "inference.model",
     "Prediction": "inference.answers",

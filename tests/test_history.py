@@ -13,6 +13,7 @@ from tapjepa import TapJepaError
 from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.data.labels import Classes, LabelSpace
+from tapjepa.core.data.moments import UNKNOWN
 from tapjepa.core.recipe import FusionSettings, Recipe
 from tapjepa.core.scoring.objectives import CrossEntropy
 from tapjepa.core.store.request import Request
@@ -24,7 +25,7 @@ from tapjepa.fuse.history import SMOOTHING_ACTIONS, History
 from tapjepa.fuse.history_fitting import sample_rivals
 from tapjepa.fuse.memory import HALF_LIVES_NS, Scan
 from tapjepa.fuse.summary import Summary
-from tapjepa.probe.recognition import NOTHING, actions_under_way
+from tapjepa.probe.schedule import actions_seen
 from tests import colours
 from tests.conftest import copy_of
 from tests.test_fusion import fused, members
@@ -92,8 +93,8 @@ def test_a_training_clip_is_labelled_with_an_action_that_overlaps_it():
     actions, rng = table(["v"] * len(starts), starts, stops), np.random.default_rng(0)
     cutoffs = np.full(len(starts), 10 * SECOND)
     cutoffs[:3] = np.array([2, 20, 39]) * SECOND
-    chosen = actions_under_way(actions, cutoffs, 4 * SECOND, rng)
-    assert chosen[:3].tolist() == [NOTHING, 1, NOTHING]
+    chosen = actions_seen(actions, cutoffs, 4 * SECOND, rng)
+    assert chosen[:3].tolist() == [UNKNOWN, 1, UNKNOWN]
     assert np.bincount(chosen[3:]) / 2000 == pytest.approx([1 / 3, 2 / 3], abs=0.04)
 
 

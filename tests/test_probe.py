@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from tapjepa.core.data.labels import Classes
+from tapjepa.core.data.moments import UNKNOWN
 from tapjepa.core.data.windows import EVALUATION, ClipId
 from tapjepa.core.recipe import ProbeSettings, Recipe
 from tapjepa.core.scoring.objectives import (
@@ -20,7 +21,6 @@ from tapjepa.core.scoring.objectives import (
 from tapjepa.core.store.layout import Layout
 from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.model import AttentiveProbe
-from tapjepa.probe.recognition import NOTHING
 from tapjepa.probe.runner import ProbeRunner
 from tapjepa.probe.schedule import rate_factor, tokens_to_keep
 from tapjepa.probe.step import Stepper
@@ -108,7 +108,7 @@ def test_the_softmax_losses_are_torchs_and_their_scores_are_its_probabilities(lo
         np.testing.assert_allclose(ours, shifted.softmax(1), rtol=1e-5)
     offset = torch.from_numpy(objective.offset())
     torch.testing.assert_close(
-        objective.loss(logits + offset, labels + torch.tensor([0, 2, 5])), expected
+        objective.loss(logits + offset, labels + torch.tensor([0, 2, 5])).sum(), expected
     )
 
 
@@ -142,7 +142,7 @@ def test_token_dropout_keeps_other_tokens_for_each_clip_and_epoch_in_any_company
 def test_recognition_adds_a_quarter_of_its_cross_entropy_where_something_is_under_way():
     stepper = Stepper(runner_for("history.enabled=true"), replicas=1, batch_clips=2)
     logits = torch.randn(2, 8 + 5, generator=torch.Generator().manual_seed(0))
-    targets = torch.tensor([[0, 2, 5, 1, 2], [1, 3, 7, NOTHING, NOTHING]])
+    targets = torch.tensor([[0, 2, 5, 1, 2], [1, 3, 7, UNKNOWN, UNKNOWN]])
     recognition = -logits[0, 8:10].log_softmax(0)[1] - logits[0, 10:].log_softmax(0)[2]
     expected = focal_loss(logits[:, :8], targets[:, :3]) + recognition / 4
     torch.testing.assert_close(stepper.loss_of(logits, targets), expected)

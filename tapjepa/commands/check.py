@@ -1,9 +1,11 @@
 """Naming a job's problems, and its cost, before it starts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tapjepa.commands.estimates import Machine, cost_lines, timed_lines
 from tapjepa.commands.job_cost import JobCost
+from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.store.editing import judge_sources
 from tapjepa.core.store.lineage import Standing
@@ -11,7 +13,7 @@ from tapjepa.core.store.request import Request
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, Room, encoder_width
 from tapjepa.extract.row_checks import check_rows
-from tapjepa.extract.survey import Survey, survey
+from tapjepa.extract.survey import Survey, survey, with_video_ends
 from tapjepa.extract.video.sources import find_sources
 
 
@@ -25,6 +27,10 @@ def check(
 ) -> None:
     """Print the plan. With data folders, raise an error for what would stop the extraction."""
     room = None if machine.disk_gb is None else Room(round(machine.disk_gb * 1e9))
+    request = with_video_ends(root, request, data_roots, options)
+    if not data_roots:
+        listed = {v: round(i.seconds * SECOND_NS) for v, i in request.annotations.videos.items()}
+        request = replace(request, video_ends_ns={**listed, **request.video_ends_ns})
     plan = Plan.of(root, request, encoder_width(request.recipe.backbone), room)
     cost = JobCost.of(plan)
     print(plan.summary(), *cost_lines(cost, machine), sep="\n", flush=True)

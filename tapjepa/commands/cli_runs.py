@@ -112,23 +112,31 @@ def compare(
     confusion: Annotated[
         bool, Option("--confusion", help="Print what each class is taken for instead.")
     ] = False,
+    continuous: Annotated[
+        bool, Option("--continuous", help="Score now, next, the wait and alerts on whole videos.")
+    ] = False,
     sets: flags.Sets = None,
     as_json: flags.Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     as_latex: Annotated[bool, Option("--latex", help="Print a LaTeX table.")] = False,
 ) -> None:
     """Print a table of runs: the settings that differ, top-1, top-5 and MT5R."""
-    from tapjepa.commands import compare_tables, confusion_tables
+    from tapjepa.commands import compare_continuous, compare_tables, confusion_tables
     from tapjepa.commands.compare import compare
 
     if as_json + as_csv + as_latex > 1:
         raise TapJepaError("Give one of --json, --csv and --latex.")
     if confusion and by != "run":
         raise TapJepaError("--confusion gives a matrix for each run, and takes no --by.")
-    comparison = compare(work, runs or [], sets or (), by, split, baseline)
-    tables = confusion_tables if confusion else compare_tables
+    if continuous and (confusion or sets or by not in ("run", "participant")):
+        raise TapJepaError("--continuous takes no --confusion or --set, and only --by participant.")
+    tables = compare_continuous if continuous else confusion_tables if confusion else compare_tables
     writers = {tables.as_json: as_json, tables.as_csv: as_csv, tables.as_latex: as_latex}
     write = next((write for write, wanted in writers.items() if wanted), tables.as_text)
+    if continuous:
+        print(write(tables.compare_continuous(work, runs or [], split, by == "participant")))
+        return
+    comparison = compare(work, runs or [], sets or (), by, split, baseline)
     matrices = [(entry.run, entry.results, entry.space) for entry in comparison.entries]
     print(write(matrices if confusion else comparison))
 

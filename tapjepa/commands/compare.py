@@ -67,9 +67,7 @@ def compare(
     root: Path, names: Sequence[str], sets: Iterable[str], by: Breakdown, rows: Rows, baseline: bool
 ) -> Comparison:
     """Each run is fused under its own settings, out of fold."""
-    runs = [open_folds(*place) for place in find_runs(root, names)]
-    runs = runs or _finished_runs(Work.open(root), rows)
-    require_same_dataset([folds[0] for folds in runs], fused=False)
+    runs = runs_to_compare(root, names, rows)
     shared = set.intersection(*(_scored_keys(folds, rows) for folds in runs))
     if note := runs[0][0].shared_videos_note():
         say(f"{note} `--split validation` scores them all the same." if rows == "holdout" else note)
@@ -86,9 +84,9 @@ def compare(
     for folds, name in zip(
         runs, own_names if len(set(own_names)) == len(runs) else names, strict=True
     ):
-        entries += _entries(folds, name, sets, _part(folds[0], rows), by, shared)
+        entries += _entries(folds, name, sets, scored_part(folds[0], rows), by, shared)
     if baseline:
-        guesses = [Results.by_frequency(r.table(_part(r, rows)), r.classes) for r in runs[0]]
+        guesses = [Results.by_frequency(r.table(scored_part(r, rows)), r.classes) for r in runs[0]]
         entries.append(
             Entry(BASELINE, {}, {}, entries[0].space, pooled(runs[0], guesses).among(shared))
         )
@@ -103,6 +101,14 @@ def compare(
     return Comparison(title, list(breakdowns.get(by, _rows)(entries)), entries)
 
 
+def runs_to_compare(root: Path, names: Sequence[str], rows: Rows) -> list[Folds]:
+    """The runs of these names; or every finished run, if none is named."""
+    runs = [open_folds(*place) for place in find_runs(root, names)]
+    runs = runs or _finished_runs(Work.open(root), rows)
+    require_same_dataset([folds[0] for folds in runs], fused=False)
+    return runs
+
+
 def _finished_runs(work: Work, rows: Rows) -> list[Folds]:
     runs = []
     for name in work.run_names():
@@ -110,7 +116,7 @@ def _finished_runs(work: Work, rows: Rows) -> list[Folds]:
             folds = open_folds(work, work.root / "runs" / name)
             for run in folds:
                 run.converged_replicas()
-                run.require_part(_part(run, rows))
+                run.require_part(scored_part(run, rows))
         except StoreError as error:
             say(f"Leaving out {name}. {error}")
         else:
@@ -121,7 +127,7 @@ def _finished_runs(work: Work, rows: Rows) -> list[Folds]:
     return sorted(runs, key=lambda folds: folds[0].name != "default")
 
 
-def _part(run: Run, rows: Rows) -> Part:
+def scored_part(run: Run, rows: Rows) -> Part:
     """The actions that a fold keeps out are its test split."""
     if not run.recipe.train.folds:
         return TEST if rows == "test" else HOLDOUT
@@ -146,7 +152,7 @@ def _scored_keys(folds: Folds, rows: Rows) -> set[RowKey]:
 
 
 def _scored_actions(run: Run, rows: Rows) -> Actions:
-    actions = run.table(_part(run, rows))
+    actions = run.table(scored_part(run, rows))
     if not actions.annotated:
         raise TapJepaError("The test split has no labels, so it cannot be scored.")
     if rows == "holdout":

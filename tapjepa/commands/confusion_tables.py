@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from tapjepa.commands.formats import as_json_text, csv_line, latex_text
+from tapjepa.commands.formats import as_json_text, csv_line, latex_table
 from tapjepa.core.data.labels import FieldName, LabelSpace
 from tapjepa.core.system.console import format_table
 from tapjepa.fuse.confusion import Confusion, confusions
@@ -65,9 +65,5 @@ def as_latex(runs: NamedResults) -> str:
     for run, field, matrix in _matrices(runs):
         lines = _numbered(matrix)
         lines[0][1] = f"{field.capitalize()}, {run}"
-        head, *body = (" & ".join(map(latex_text, cells)) + r" \\" for cells in lines)
-        begin = rf"\begin{{tabular}}{{rl{'r' * len(body)}}}"
-        tables.append(
-            "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
-        )
+        tables.append(latex_table(lines, "rl"))
     return "\n\n".join(tables)

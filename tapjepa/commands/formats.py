@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import orjson
 
@@ -36,3 +36,10 @@ def csv_line(cells: Iterable[object]) -> str:
 def latex_text(text: str) -> str:
     """Text that LaTeX prints as it is."""
     return text.translate(_LATEX)
+
+
+def latex_table(lines: Sequence[Sequence[str]], first_columns: str) -> str:
+    """A header and rows as a `tabular` that needs no package. Further columns align right."""
+    head, *body = (" & ".join(map(latex_text, cells)) + r" \\" for cells in lines)
+    begin = rf"\begin{{tabular}}{{{first_columns.ljust(len(lines[0]), 'r')}}}"
+    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])

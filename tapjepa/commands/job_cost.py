@@ -17,6 +17,7 @@ from tapjepa.extract.backbone.cost import clip_flops, extraction_bytes
 from tapjepa.extract.plan import Plan, backbone_architecture, clip_bytes
 from tapjepa.probe.cost import ProbeShape
 from tapjepa.probe.memory import Budget
+from tapjepa.probe.schedule import grid_clips_an_action
 
 HALF_BYTES = 2
 SAVED_STATE_BYTES = 12
@@ -73,6 +74,7 @@ class JobCost:
             passes |= {Part(part.rows, recipe.scan): 1 for part in (HOLDOUT, TEST)}
         scored = {part: len(run.table(part)) for part in passes}
         trained = sum(map(len, run.training_rows.values()))
+        grid_ratio = grid_clips_an_action(recipe, trained, len(run.grid))
         views = min(recipe.cache.draws + recipe.cache.plain, recipe.train.epoch_count)
 
         architecture = backbone_architecture(recipe.backbone)
@@ -87,9 +89,9 @@ class JobCost:
             extraction_bytes(architecture, layout, blocks, batch_clips(layout, "cuda")),
             len(plan.pending),
             _covered_seconds(plan.pending, recipe.window),
-            trained_clips=runs * recipe.train.epoch_count * trained,
+            trained_clips=runs * recipe.train.epoch_count * trained * (1 + grid_ratio),
             scored_clips=runs * sum(passes[part] * rows for part, rows in scored.items()),
-            distinct_clips=views * trained + sum(scored.values()),
+            distinct_clips=views * trained + len(run.grid) + sum(scored.values()),
         )
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import orjson
 
 from tapjepa.commands.formats import as_json_text, csv_line
-from tapjepa.inference.answers import Prediction
+from tapjepa.inference.answers import ContinuousPrediction, Prediction
 
 
 def as_text(predictions: Iterable[Prediction]) -> Iterator[str]:
@@ -30,14 +30,18 @@ def as_json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
 
 
 def as_csv(predictions: Iterable[Prediction]) -> Iterator[str]:
-    """One row for each guess."""
-    header = csv_line(["at", "field", "rank", "name", "id", "probability", "score"])
-    for prediction in predictions:
-        yield header + "".join(
-            csv_line(
-                [prediction.at, field, rank, guess.name, guess.id, guess.probability, guess.score]
-            )
+    """One row for each guess. A continuous model's rows all repeat its wait and its alert."""
+    for number, prediction in enumerate(predictions):
+        when: dict[str, object] = {}
+        if isinstance(prediction, ContinuousPrediction):
+            wait = prediction.seconds_to_next
+            when = {f"seconds_to_next_{name}": seconds for name, seconds in vars(wait).items()}
+            when |= {"starts_soon": prediction.starts_soon, "alert": int(prediction.alert)}
+        rows: list[list[object]] = [
+            [prediction.at, field, rank, g.name, g.id, g.probability, g.score, *when.values()]
             for field, guesses in prediction.guesses.items()
-            for rank, guess in enumerate(guesses, start=1)
-        )
-        header = ""
+            for rank, g in enumerate(guesses, start=1)
+        ]
+        if not number:
+            rows.insert(0, ["at", "field", "rank", "name", "id", "probability", "score", *when])
+        yield "".join(map(csv_line, rows))

@@ -83,4 +83,5 @@ def _needed_by(run: Run, store: TokenStore) -> set[ClipKey]:
     if run.replicas_that_are("unfinished"):
         for view in set(epoch_views(run.recipe, run.recipe.train.epoch_count)):
             clips += run.training_clips(view, store)
+        clips += run.grid_clips(store)
     return {clip.key for clip in clips}

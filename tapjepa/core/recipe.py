@@ -115,6 +115,13 @@ class HistorySettings(Section, frozen=True):
     stride: Annotated[float, Field(ge=0.25, le=600)] | Literal["auto"] = "auto"
 
 
+class ContinuousSettings(Section, frozen=True):
+    """Training on every moment, to tell what is under way, what comes next, and when."""
+
+    enabled: bool = False
+    horizon: float = Field(5.0, ge=0.1, le=3600)
+
+
 class ProbeSettings(Section, frozen=True):
     """The attentive probes (paper, section 2.3)."""
 
@@ -218,6 +225,7 @@ class Recipe(Section, frozen=True):
     clip: ClipSettings = ClipSettings()
     cache: CacheSettings = CacheSettings()
     history: HistorySettings = HistorySettings()
+    continuous: ContinuousSettings = ContinuousSettings()
     probe: ProbeSettings = ProbeSettings()
     train: TrainSettings = TrainSettings()
     fusion: FusionSettings = FusionSettings()
@@ -268,11 +276,21 @@ class Recipe(Section, frozen=True):
 
     @property
     def scan(self) -> View | None:
-        """The view that history needs, if it is enabled."""
-        if not self.history.enabled:
+        """The view that history and continuous anticipation share, if either is enabled."""
+        if not (self.history.enabled or self.continuous.enabled):
             return None
         stride = self.history.stride
         return View("scan", self.window.span_ns if stride == "auto" else to_ns(stride))
+
+    @property
+    def soon_ns(self) -> int:
+        """A start is soon if it comes within two gaps of the cut-off."""
+        return 2 * to_ns(self.clip.gap)
+
+    @property
+    def horizon_ns(self) -> int:
+        """The longest wait that is predicted. It reaches at least as far as soon does."""
+        return max(to_ns(self.continuous.horizon), self.soon_ns)
 
     def flat(self, *sections: str) -> dict[str, Any]:
         """The settings of these sections (all, if none is named) under their dotted keys."""

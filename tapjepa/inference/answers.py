@@ -18,8 +18,17 @@ class Guess:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """The 10th, 50th and 90th percentiles of the seconds to the next start, up to the horizon."""
+
+    low: float
+    median: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Prediction:
-    """The best classes for an action that starts at `at`. A model of one label has no others."""
+    """The best classes if an action starts at `at`. A model of one label has no others."""
 
     at: float
     frame_times: list[float]
@@ -30,14 +39,16 @@ class Prediction:
     """With history: the classes most seen of late, and the fraction of that time for each."""
 
     @property
-    def guesses(self) -> dict[FieldName, list[Guess]]:
-        """The guesses of the fields that the model has."""
-        fields: dict[FieldName, list[Guess]] = {"verb": self.verb, "noun": self.noun}
-        return {name: some for name, some in fields.items() if some} | {"action": self.action}
+    def guesses(self) -> dict[str, list[Guess]]:
+        """The lists of guesses that the model has, by name."""
+        fields = {"verb": self.verb, "noun": self.noun, "action": self.action}
+        return {name: some for name, some in fields.items() if some}
 
     def __str__(self) -> str:
         first, last = self.frame_times[0], self.frame_times[-1]
-        lines = [f"Action at {self.at:g} s, from frames at {first:.2f} to {last:.2f} s"]
+        lines = [
+            f"If an action starts at {self.at:g} s, from frames at {first:.2f} to {last:.2f} s"
+        ]
         for name, guesses in self.guesses.items():
             lines.append(
                 f"  {name:<7}" + ", ".join(f"{g.name} {g.probability:.0%}" for g in guesses)
@@ -45,3 +56,32 @@ class Prediction:
         if self.remembered:
             lines.append(f"  lately {describe_remembered(self.remembered)}")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousPrediction(Prediction):
+    """What a model that was trained on every moment adds. Times count from the cut-off."""
+
+    now: list[Guess]
+    """What is under way. The id `none` is no action."""
+    next: list[Guess]
+    """The first action to start, however late."""
+    seconds_to_next: Wait
+    starts_soon: float
+    """The probability that some action starts within two gaps."""
+    alert: bool
+    """True once for each expected start."""
+
+    @property
+    def guesses(self) -> dict[str, list[Guess]]:
+        """Those of `now` and `next` follow the fields."""
+        return super().guesses | {"now": self.now, "next": self.next}
+
+    @property
+    def when(self) -> str:
+        """The wait in words."""
+        wait = self.seconds_to_next
+        return f"in {wait.median:.1f} s ({wait.low:.1f} to {wait.high:.1f}), {self.starts_soon:.0%} soon"
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n  when   {self.when}{', ALERT' if self.alert else ''}"

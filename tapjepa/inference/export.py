@@ -11,10 +11,11 @@ import numpy as np
 
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.system.files import checksum, file_checksum, replacing
+from tapjepa.fuse.continuous.routine import routines_bytes
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.summary import Summary
 from tapjepa.inference.card import CARD_NAME, model_card
-from tapjepa.inference.saved import HISTORY_NAME, SavedModel
+from tapjepa.inference.saved import HISTORY_NAME, ROUTINES_NAME, SavedModel
 from tapjepa.inference.slimming import Slimmer
 
 
@@ -44,6 +45,8 @@ def _write(model: SavedModel, summary: Summary, out: Path, cost: str | None) -> 
     if model.history:
         np.save(lifts := io.BytesIO(), model.history.log_lifts)
         sources[HISTORY_NAME] = lifts.getvalue()
+    if model.routines:
+        sources[ROUTINES_NAME] = routines_bytes(model.routines)
     sources[CARD_NAME] = model_card(model.document, summary, cost).encode()
     checksums = {
         name: file_checksum(source) if isinstance(source, Path) else checksum(source)

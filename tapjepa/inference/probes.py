@@ -1,6 +1,8 @@
 """A model's probes, kept on the device."""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from tapjepa.core.arrays import Bytes, Floats, Logits
 from tapjepa.core.data.labels import Classes
 from tapjepa.core.nn.devices import suits
 from tapjepa.core.recipe import Recipe
+from tapjepa.core.scoring.outputs import ByOutput
 from tapjepa.core.system.console import say
 from tapjepa.fuse.ensemble import Ensemble, Members
 from tapjepa.fuse.memory import recognised
@@ -19,6 +22,17 @@ from tapjepa.probe.runner import ProbeRunner
 
 MOST_MEMORY_FOR_PROBES = 0.6
 PARAMETER_BYTES = 4
+
+
+class Reading(NamedTuple):
+    """What a model's probes make of one clip."""
+
+    fused: Floats | None
+    """The scores after both stages of fusion, if the clip is to be answered."""
+    recognised: Floats | None
+    """With history: the probability that each annotated class is shown."""
+    continuous: ByOutput
+    """The probabilities of the continuous outputs, if the model has them."""
 
 
 class ResidentProbes:
@@ -52,19 +66,37 @@ class ResidentProbes:
                 "are read again and again. `tapjepa export --average` makes a smaller model."
             )
 
-    def fused(self, records: Sequence[Bytes]) -> Floats:
-        """Both stages of fusion give scores [clip, class]."""
-        ensemble = self._ensemble(self._logits(list(self._paths), records))
-        return ensemble.fuse(
-            np.arange(len(records)), ensemble.mixtures(self._document.recipe.fusion)
-        )
-
-    def recognised(self, records: Sequence[Bytes]) -> Floats:
-        """The probabilities [clip, annotated class] of what is under way in some scan clips."""
-        place, run = next((n, run) for n, run in enumerate(self._document.runs) if run.recognises)
-        probes = [ProbeId(place, replica, run.epochs[-1]) for replica in run.replicas]
-        logits = np.stack(list(self._logits(probes, records).values()))
-        return recognised(logits[..., sum(run.classes.sizes) :], run.classes, self.classes)
+    def read(self, records: Sequence[Bytes], are_answered: bool) -> list[Reading]:
+        """What the probes make of some clips. Those that only feed the scan need fewer probes."""
+        runs, fused = self._document.runs, None
+        scanners = {
+            place: [ProbeId(place, replica, run.epochs[-1]) for replica in run.replicas]
+            for place, run in enumerate(runs)
+            if run.recognises or run.calibration
+        }
+        needed = self._paths if are_answered else chain.from_iterable(scanners.values())
+        logits = self._logits(list(needed), records)
+        if are_answered:
+            ensemble = self._ensemble(logits)
+            mixtures = ensemble.mixtures(self._document.recipe.fusion)
+            fused = ensemble.fuse(np.arange(len(records)), mixtures)
+        shown, continuous = None, ByOutput()
+        for place, probes in scanners.items():
+            outputs = self._runners[place].shape.outputs
+            scanned = np.stack([logits[probe][:, outputs.scan_columns] for probe in probes])
+            chances = outputs.mean_chances(scanned)
+            if runs[place].recognises:
+                shown = recognised(chances, self.classes)
+            if runs[place].calibration:
+                continuous = chances
+        return [
+            Reading(
+                None if fused is None else fused[row],
+                None if shown is None else shown[row],
+                {output: some[row] for output, some in continuous.items()},
+            )
+            for row in range(len(records))
+        ]
 
     def _logits(self, probes: list[ProbeId], records: Sequence[Bytes]) -> dict[ProbeId, Logits]:
         layout = self._document.layout

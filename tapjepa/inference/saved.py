@@ -1,7 +1,7 @@
 """A trained model on disk: all that prediction needs, from runs or from an exported folder."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tapjepa.core.data.labels import Classes, LabelSpace
+from tapjepa.core.data.windows import View
 from tapjepa.core.errors import DamageError, StoreError, TapJepaError
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage, old_formats
@@ -21,10 +22,12 @@ from tapjepa.core.store.run_rows import require_unchanged
 from tapjepa.core.store.runs import Run
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.system.files import file_checksum
+from tapjepa.fuse.continuous.fitting import Calibration
+from tapjepa.fuse.continuous.routine import Routines, routines_in
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.history import History
 
-HISTORY_NAME = "history.npy"
+HISTORY_NAME, ROUTINES_NAME = "history.npy", "routines.safetensors"
 EXPORT_AGAIN = "Export the model again, or fetch another copy."
 
 
@@ -39,6 +42,8 @@ class SavedRun(BaseModel, frozen=True, extra="forbid"):
     """The tokens and labels that its probes were trained on."""
     recognises: bool = False
     """Its last epoch's probes read the scan, for history."""
+    calibration: Calibration | None = None
+    """With this, those probes also give the continuous outputs."""
 
 
 class ModelDocument(Document, frozen=True):
@@ -54,6 +59,16 @@ class ModelDocument(Document, frozen=True):
     runs: list[SavedRun]
     checksums: dict[str, int] | None
     """Of the folder's other files. None in a model that is older than checksums."""
+
+    @property
+    def scan(self) -> View | None:
+        """The grid that the model reads, if it remembers anything."""
+        return next((r.recipe.scan for r in self.runs if r.recognises or r.calibration), None)
+
+    @property
+    def continuous_run(self) -> SavedRun | None:
+        """The run that says what is under way, what comes next and when, if one does."""
+        return next((run for run in self.runs if run.calibration), None)
 
     @classmethod
     def spare_path(cls, path: Path) -> None:
@@ -85,6 +100,7 @@ class SavedModel:
     history: History | None
     folders: list[Path]
     """Those that it came in. No code is imported from them."""
+    routines: Routines = field(default_factory=dict)
 
     def probes(self) -> Iterator[ProbeId]:
         """Every probe that is fused."""
@@ -95,7 +111,7 @@ class SavedModel:
     def of(cls, fusion: Fusion) -> Self:
         """The model of fused runs, whose probes stay where they are."""
         header, settings = shared_header(fusion), fusion.fit.settings
-        uses_history = bool(settings.history_weights)
+        uses_history, continuous = bool(settings.history_weights), fusion.continuous
         runs = [
             SavedRun(
                 recipe=selection.run.recipe,
@@ -104,9 +120,17 @@ class SavedModel:
                 epochs=list(selection.epochs),
                 origin=selection.run.stored.origin,
                 recognises=uses_history and selection is fusion.recogniser,
+                calibration=continuous.calibration
+                if continuous and selection is continuous.selection
+                else None,
             )
             for selection in fusion.selections
         ]
+        if len({run.recipe.scan for run in runs if run.recognises or run.calibration}) > 1:
+            raise TapJepaError(
+                "One model reads one scan, and these runs' history and continuous outputs have "
+                "different strides. Add --set fusion.history=off, or leave a run out."
+            )
         first = fusion.runs[0]
         document = ModelDocument(
             # The work folder knows where the checkpoint was last seen.
@@ -124,7 +148,10 @@ class SavedModel:
             return fusion.runs[probe.run].replicas[probe.replica].checked_probe(probe.epoch)
 
         folders = [folder for run in fusion.runs for folder in (run.folder, run.work.root)]
-        return cls(document, probe_path, fusion.history if uses_history else None, folders)
+        history = fusion.history if uses_history else None
+        return cls(
+            document, probe_path, history, folders, continuous.routines if continuous else {}
+        )
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -143,7 +170,10 @@ class SavedModel:
         if any(run.recognises for run in document.runs):
             classes = Classes.union([run.classes for run in document.runs])
             history = History(classes, np.load(checked(HISTORY_NAME)))
-        return cls(document, lambda probe: checked(probe.file_name), history, [folder])
+        routines = (
+            routines_in(checked(ROUTINES_NAME).read_bytes()) if document.continuous_run else {}
+        )
+        return cls(document, lambda probe: checked(probe.file_name), history, [folder], routines)
 
 
 def shared_header(fusion: Fusion) -> StoreHeader:

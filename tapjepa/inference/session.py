@@ -1,7 +1,6 @@
-"""Answering for one video: its clips go in, in order, and history builds up as they do."""
+"""Answering for one video: its clips go in, in order, and what is remembered builds up."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 
 from tapjepa.core.arrays import Floats
 from tapjepa.core.data.labels import FieldName
@@ -13,10 +12,9 @@ from tapjepa.extract.video.clips import Clip
 from tapjepa.fuse.memory import Memory, remembered_names
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Guess, Prediction
-from tapjepa.inference.probes import ResidentProbes
+from tapjepa.inference.lookout import Lookout
+from tapjepa.inference.probes import Reading, ResidentProbes
 from tapjepa.inference.saved import ModelDocument
-
-CLIPS_FOR_EACH_RELOAD = 64
 
 Onlooker = Callable[[Clip[ClipId]], None]
 """Is shown the clip of each prediction."""
@@ -31,57 +29,50 @@ class Session:
         tokenizer: Tokenizer,
         probes: ResidentProbes,
         ranker: Ranker,
+        lookout: Lookout | None,
         balanced: bool,
         top: int,
         onlooker: Onlooker | None,
     ) -> None:
         self._document, self._tokenizer, self._probes = document, tokenizer, probes
         self._ranker, self._balanced, self._top = ranker, balanced, max(1, top)
-        self._onlooker = onlooker
+        self._lookout, self._onlooker = lookout, onlooker
         self._memory = Memory(probes.classes) if any(r.recognises for r in document.runs) else None
+        self._scan, self._scanned_ns = document.scan, 0
 
-    def one_by_one(self, clips: Iterable[Clip[ClipId]]) -> Iterator[tuple[int, Prediction]]:
-        """The row and the answer of each action, for clips that come in order."""
-        for clip in clips:
-            yield from self._take(*self._scored([clip])[0])
-
-    def in_order(
-        self, clips: Iterable[Clip[ClipId]], order: Sequence[ClipId]
-    ) -> Iterator[tuple[int, Prediction]]:
-        """The same, for clips that may come early, and that may wait to be scored together."""
-        size = 1 if self._probes.all_fit else CLIPS_FOR_EACH_RELOAD
-        remaining, early, done = iter(clips), {}, 0
-        while some := list(islice(remaining, size)):
-            early.update({scored[0]: scored for scored in self._scored(some)})
-            while done < len(order) and order[done] in early:
-                yield from self._take(*early.pop(order[done]))
-                done += 1
-
-    def _scored(self, clips: list[Clip[ClipId]]) -> list[tuple[ClipId, list[float], Floats]]:
-        """An action's clip gets its fused scores, and a scan's its recognised probabilities."""
-        scored = []
-        for is_scan, score in ((True, self._probes.recognised), (False, self._probes.fused)):
-            if some := [clip for clip in clips if (clip.key.view.kind == "scan") == is_scan]:
+    def answers(self, clips: Sequence[Clip[ClipId]]) -> Iterator[tuple[int, Prediction]]:
+        """The row and the prediction of each of these clips that is not only the scan's."""
+        readings: dict[ClipId, Reading] = {}
+        for are_answered in (False, True):
+            if some := [clip for clip in clips if (clip.key.view.kind != "scan") == are_answered]:
                 # One clip at a time, so that a file and a stream give exactly the same tokens.
                 records = [record.data for record in self._tokenizer.records(some, size=1)]
-                scored += [
-                    (c.key, c.frame_times, s) for c, s in zip(some, score(records), strict=True)
-                ]
+                found = self._probes.read(records, are_answered)
+                readings |= zip((clip.key for clip in some), found, strict=True)
         for clip in clips:
-            if clip.key.view.kind != "scan":
-                if clip.stand_in_frames:
-                    say(f"Earlier frames stand in for undecodable ones in {clip.key.action_id}.")
-                if self._onlooker:
-                    self._onlooker(clip)
-        return scored
+            if prediction := self._take(clip, readings[clip.key]):
+                yield clip.key.row, prediction
 
-    def _take(
-        self, key: ClipId, frame_times: list[float], scores: Floats
-    ) -> Iterator[tuple[int, Prediction]]:
-        if key.view.kind != "scan":
-            yield key.row, self._answer(key.start_ns / SECOND_NS, frame_times, scores)
-        elif self._memory:
-            self._memory.observe(self._tokenizer.window.cutoff_ns(key), scores)
+    def _take(self, clip: Clip[ClipId], reading: Reading) -> Prediction | None:
+        """A prediction's own clip serves as the scan's too, where its cut-off is on the grid."""
+        cutoff_ns = self._tokenizer.window.cutoff_ns(clip.key)
+        is_on_grid = self._scan is not None and cutoff_ns % self._scan.number == 0
+        if is_on_grid and cutoff_ns > self._scanned_ns:
+            self._scanned_ns = cutoff_ns
+            if self._memory and reading.recognised is not None:
+                self._memory.observe(cutoff_ns, reading.recognised)
+        if reading.fused is None:
+            if self._lookout:
+                self._lookout.observe(cutoff_ns, reading.continuous)
+            return None
+        if clip.stand_in_frames:
+            say(f"Earlier frames stand in for undecodable ones in {clip.key.action_id}.")
+        if self._onlooker:
+            self._onlooker(clip)
+        prediction = self._answer(clip.key.start_ns / SECOND_NS, clip.frame_times, reading.fused)
+        if self._lookout:
+            return self._lookout.completed(prediction, cutoff_ns, reading.continuous, self._top)
+        return prediction
 
     def _answer(self, at: float, frame_times: list[float], fused: Floats) -> Prediction:
         classes, space = self._probes.classes, self._document.space

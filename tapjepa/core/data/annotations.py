@@ -27,7 +27,7 @@ class Actions:
     participant_ids: list[str]
     start_ns: Ints
     stop_ns: Ints
-    """Stop times label what history learns to recognise. No window may depend on them."""
+    """Stop times label what is under way in a clip. No window may depend on them."""
     annotated: Labels
     """Empty where the labels are hidden."""
 

@@ -164,20 +164,27 @@ class Window:
             legal[row] = room[row] >= self.gap_before(actions.ids[row], view)
         return legal
 
-    def table(self, actions: Actions, view: View) -> Actions:
+    def table(
+        self, actions: Actions, view: View, video_ends_ns: Mapping[str, int] | None = None
+    ) -> Actions:
         """What a view has clips of: the actions themselves, or the points of their videos' scan."""
-        return self.scan_points(actions, view.number) if view.kind == "scan" else actions
+        if view.kind != "scan":
+            return actions
+        return self.scan_points(actions, view.number, video_ends_ns or {})
 
-    def scan_points(self, actions: Actions, stride_ns: int) -> Actions:
+    def scan_points(
+        self, actions: Actions, stride_ns: int, video_ends_ns: Mapping[str, int]
+    ) -> Actions:
         """Imaginary actions whose cut-offs are 1, 2, 3... strides into each video.
 
-        They go on to the video's last real cut-off, since no action may use a later one.
+        They go on to the video's end where that is given, and otherwise to its last real cut-off.
         """
         ids: list[str] = []
         videos: list[str] = []
         cutoffs: list[int] = []
         for video, rows in actions.rows_by_video().items():
             last_cutoff = int(actions.start_ns[rows].max()) - self.gap_ns
+            last_cutoff = max(last_cutoff, video_ends_ns.get(video, 0) - 1)
             grid = range(stride_ns, last_cutoff + 1, stride_ns)
             ids += [f"{number}@{video}" for number in range(1, len(grid) + 1)]
             videos += [video] * len(grid)

@@ -94,13 +94,13 @@ def class_mean_figure(hits: NDArray[Any], labels: Ints, videos: Sequence[str]) -
     found, rows = resamples @ totals
     means = 100 * (found / np.maximum(rows, 1)).sum(axis=1) / (rows > 0).sum(axis=1)
     # A resample loses rare classes, which shifts its mean, so only the spread is kept.
-    spread = np.abs(np.percentile(means, [2.5, 97.5]) - means.mean()) * _widening(count)
+    spread = np.abs(np.percentile(means, [2.5, 97.5]) - means.mean()) * widening(count)
     below, above = np.maximum(spread, NORMAL_975 * _error_of_independent_rows(hits, label)).tolist()
     least = 0.0 if hits.dtype == bool else -100.0
     return Figure(estimate, max(estimate - below, least), min(estimate + above, 100.0))
 
 
-def _widening(videos: int) -> float:
+def widening(videos: int) -> float:
     """A bootstrap of few videos is too narrow. This makes it as wide as Student's interval."""
     z, freedom = NORMAL_975, videos - 1
     series = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)

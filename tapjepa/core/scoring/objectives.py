@@ -37,7 +37,7 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, logits: "Tensor", columns: "Tensor") -> "Tensor":
-        """The summed loss of offset logits [B, class], given the true columns [B, field]."""
+        """Each clip's loss, from offset logits [B, class], given the true columns [B, field]."""
 
     @abstractmethod
     def scores(self, field: FieldName, logits: Logits) -> Floats:
@@ -70,7 +70,7 @@ class FocalLoss(Objective):
         # With a true class's sign flipped, each term is the loss of a class that should be false.
         wrongness = logits.scatter(1, columns, -logits.gather(1, columns))
         terms = wrongness.sigmoid() ** GAMMA * softplus(wrongness)
-        return (1 - ALPHA) * terms.sum() + (2 * ALPHA - 1) * terms.gather(1, columns).sum()
+        return (1 - ALPHA) * terms.sum(1) + (2 * ALPHA - 1) * terms.gather(1, columns).sum(1)
 
     def scores(self, field: FieldName, logits: Logits) -> Floats:
         """Sigmoids."""
@@ -90,9 +90,9 @@ class CrossEntropy(Objective):
 
     def loss(self, logits: "Tensor", columns: "Tensor") -> "Tensor":
         """The negative log-likelihood of each field's label."""
-        total = -logits.gather(1, columns).sum()
+        total = -logits.gather(1, columns).sum(1)
         for span in self.classes.spans.values():
-            total = total + logits[:, span].logsumexp(1).sum()
+            total = total + logits[:, span].logsumexp(1)
         return total
 
     def scores(self, field: FieldName, logits: Logits) -> Floats:

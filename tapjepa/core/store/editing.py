@@ -56,7 +56,11 @@ def open_for_writing(
                 )
             verdict = judge(old.fingerprint, fingerprint)
             verdict.require_current(f"{root} holds tokens made otherwise", GO_BACK)
-            request = replace(request, recipe=with_views_of(old.work.recipe, request.recipe))
+            request = replace(
+                request,
+                recipe=with_views_of(old.work.recipe, request.recipe),
+                video_ends_ns={**old.work.request.video_ends_ns, **request.video_ends_ns},
+            )
             videos, index = dict(old.header.videos), old.index
         for video in request.skipped_videos & videos.keys():
             videos[video] = videos[video].model_copy(update={"faulty": True})

@@ -31,6 +31,8 @@ VIEW_SETTINGS = (
     "clip.extra_gaps",
     "history.enabled",
     "history.stride",
+    "continuous.enabled",
+    "continuous.horizon",
 )
 """They choose among clips and change none, so a store can always gain more."""
 FORMER_VALUES: Facts = {
@@ -41,6 +43,8 @@ FORMER_VALUES: Facts = {
     "train.score_test": "every_epoch",
     "probe.kind": "attentive",
     "probe.dropout": 0.0,
+    "continuous.enabled": False,
+    "continuous.horizon": 5.0,
     "train.folds": 0,
     "train.holdout_participants": [],
 }
@@ -140,7 +144,7 @@ def extraction_settings(recipe: Recipe) -> Facts:
 def probe_settings(recipe: Recipe) -> Facts:
     """The settings that shape a run's probes, given its tokens."""
     views = {"cache.plain": recipe.cache.plain, "cache.draws": recipe.cache.draws}
-    return recipe.flat("probe", "train", "history") | views
+    return recipe.flat("probe", "train", "history", "continuous") | views
 
 
 def action_facts(split: Split, actions: Actions) -> Facts:
@@ -156,7 +160,7 @@ def label_facts(split: Split, actions: Actions) -> Facts:
 
 
 def stop_facts(split: Split, actions: Actions) -> Facts:
-    """A split's stop times, on which only history depends."""
+    """A split's stop times, on which only the scan's outputs depend."""
     return {f"the {split} stop times": digest(actions.stop_ns.tobytes())}
 
 

@@ -1,7 +1,7 @@
 """Which clips a recipe asks for, of a dataset."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,15 +22,18 @@ class Request:
     recipe: Recipe
     annotations: Annotations
     skipped_videos: frozenset[str] = frozenset()
+    video_ends_ns: Mapping[str, int] = field(default_factory=dict)
+    """Where the videos end, as far as they have been measured for a scan of every moment."""
 
     def __post_init__(self) -> None:
-        """History's table of what follows what has a row for each annotated class."""
-        if self.recipe.history.enabled:
+        """The tables of what follows what have a row for each annotated class."""
+        if self.recipe.scan:
             classes = dataset_classes(self.annotations, self.annotations.split("train"))
             if (cells := sum(classes.annotated.sizes) * sum(classes.sizes)) > MAX_HISTORY_CELLS:
                 raise TapJepaError(
-                    f"There are too many classes for history: the annotated ones times all of "
-                    f"them make {cells:,}, and the limit is {MAX_HISTORY_CELLS:,}."
+                    f"There are too many classes for history or continuous anticipation: the "
+                    f"annotated ones times all of them make {cells:,}, and the limit is "
+                    f"{MAX_HISTORY_CELLS:,}."
                 )
 
     def arrays(self) -> Iterator[tuple[Split, View]]:
@@ -46,19 +49,25 @@ class Request:
             views = [EVALUATION] if is_scored or recipe.cache.plain else []
             if split != "test":
                 views += recipe.draws
-            if is_scored:
-                views += scan if split == "test" else recipe.extra_gaps + scan
+            if is_scored and split != "test":
+                views += recipe.extra_gaps
+            if is_scored or recipe.continuous.enabled:
+                views += scan
             yield from ((split, view) for view in views)
 
     def table(self, split: Split, view: View) -> Actions:
         """What a split has clips of in a view."""
-        return self.recipe.window.table(self.annotations.split(split), view)
+        ends = self.video_ends_ns if self.recipe.continuous.enabled else None
+        return self.recipe.window.table(self.annotations.split(split), view, ends)
 
     def clips_of(self, split: Split, view: View, first_frame_ns: Mapping[str, int]) -> list[ClipId]:
         """The clips that a split's rows want in one view."""
         table = self.table(split, view)
         rows = self.usable(table, view, first_frame_ns)
-        if split == "train" and view.kind in ("gap", "scan") and not self.recipe.train.splits_anew:
+        is_only_scored = view.kind == "gap" or (
+            view.kind == "scan" and not self.recipe.continuous.enabled
+        )
+        if split == "train" and is_only_scored and not self.recipe.train.splits_anew:
             held = holdout_rows(self.annotations, self.recipe.train.holdout)
             rows &= table.in_videos(self.annotations.split(split).take(held).video_ids)
         return clip_ids(view, table, np.flatnonzero(rows).tolist())

@@ -76,7 +76,7 @@ def open_rows(
 def relabelled(
     recorded: Annotations, now: Annotations, trained: dict[Split, Ints], with_stops: bool
 ) -> list[str]:
-    """How what the probes learnt from has been corrected since. Only history reads stop times."""
+    """How what the probes learnt from has been corrected since. Only a scan reads stop times."""
     changes = []
     for split, rows in trained.items():
         old, new = recorded.split(split), now.split(split)

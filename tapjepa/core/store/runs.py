@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import compress
@@ -25,9 +25,11 @@ from tapjepa.core.data.holdout import (
     videos_also_in_train,
 )
 from tapjepa.core.data.labels import Classes, LabelSpace
+from tapjepa.core.data.moments import Moments
 from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
 from tapjepa.core.errors import StoreError, TapJepaError, first_few
 from tapjepa.core.recipe import Recipe
+from tapjepa.core.scoring.outputs import Outputs
 from tapjepa.core.store import lineage, old_formats, run_rows
 from tapjepa.core.store.documents import Document
 from tapjepa.core.store.lineage import Facts, judge_overlap
@@ -133,7 +135,7 @@ class Run:
 
     def _require_current(self) -> None:
         changes = run_rows.relabelled(
-            self.recorded, self.annotations, self.training_rows, self.recipe.history.enabled
+            self.recorded, self.annotations, self.training_rows, bool(self.recipe.scan)
         )
         if self.store and not self.stored.imported:
             now = self.store.fingerprint | self._clip_facts(self.recorded.video_ids)
@@ -260,6 +262,36 @@ class Run:
         usable &= ~self.trained.in_videos(self.stored.left_out_videos)
         return clip_ids(view, self.trained, np.flatnonzero(usable).tolist())
 
+    @cached_property
+    def grid(self) -> Actions:
+        """The points of the scan that a continuous run trains on. Other runs have none."""
+        if not (self.recipe.scan and self.recipe.continuous.enabled):
+            return self.trained.take(np.zeros(0, np.int64))
+        # A video whose other rows are scored would seem idle during them.
+        left_out = self.videos_also_trained_on.union(self.stored.left_out_videos)
+        whole = self.trained.take(np.flatnonzero(~self.trained.in_videos(left_out)))
+        return self.recipe.window.table(whole, self.recipe.scan, self._video_ends_ns)
+
+    def grid_clips(self, store: TokenStore) -> list[ClipId]:
+        """The clips of those points."""
+        view = self.recipe.scan or EVALUATION
+        usable = self.recipe.window.has_frame(self.grid, view, store.first_frame_ns)
+        return clip_ids(view, self.grid, np.flatnonzero(usable).tolist())
+
+    def moments(self, actions: Actions, points: Actions) -> Moments:
+        """What some actions say of the points of their videos' scan."""
+        gap_ns, horizon_ns = self.recipe.window.gap_ns, self.recipe.horizon_ns
+        return Moments.of(actions, points, gap_ns, self._video_ends_ns, horizon_ns)
+
+    @property
+    def _video_ends_ns(self) -> Mapping[str, int]:
+        return self.work.request.video_ends_ns if self.recipe.continuous.enabled else {}
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        """What the run's probes put out."""
+        return Outputs(self.recipe, self.classes)
+
     @property
     def parts(self) -> list[Part]:
         """What the run scores at its own gap: the hold-out, any test split, and their scans."""
@@ -276,7 +308,7 @@ class Run:
         actions = self.annotations.split(self.split_of(part))
         if part.rows == "holdout":
             actions = actions.take(self.holdout_rows)
-        return self.recipe.window.table(actions, part.view)
+        return self.recipe.window.table(actions, part.view, self._video_ends_ns)
 
     def clips_of(self, part: Part, store: TokenStore) -> list[ClipId]:
         """The clips that a part needs, each with its row in the part's scores."""
@@ -295,6 +327,8 @@ class Run:
         """What a part's scores would be made from now."""
         split, table = self.split_of(part), self.table(part)
         facts = lineage.action_facts(split, self.annotations.split(split))
+        if part.view.kind == "scan" and self.recipe.continuous.enabled:
+            facts["the lengths of the videos"] = lineage.digest(table.start_ns.tobytes())
         if not self.stored.imported:
             legal = table.take(np.flatnonzero(self.recipe.window.has_frame(table, part.view, {})))
             facts |= self._clip_facts(legal.video_ids)
@@ -350,6 +384,8 @@ def describe_run(
         videos: set[str] = set()
         for view in set(views):
             videos.update(compress(trained.video_ids, work.request.usable(trained, view, {})))
+        if recipe.continuous.enabled:
+            videos.update(set(trained.video_ids) - work.request.skipped_videos)
         origin |= store.fingerprint | lineage.clip_facts(store.editions(videos))
     stored = RunDocument(
         recipe=recipe,
@@ -380,8 +416,8 @@ def _own_rows(
         return run_rows.without_test(annotations), holdout_rows(annotations, settings.holdout)
     participants = fold_participants(annotations, settings.folds)[fold]
     own = keeping_out(annotations, participants, "test", content_ids)
-    # Only history has nothing untuned to fall back on, so only it costs a fold training videos.
-    fraction = USUAL_FRACTION if recipe.history.enabled else 0
+    # Only what reads the scan has nothing untuned to fall back on, and so costs training videos.
+    fraction = USUAL_FRACTION if recipe.scan else 0
     return own, holdout_rows(replace(own, layout="plain"), fraction)
 
 

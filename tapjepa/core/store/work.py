@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
+from pydantic import Field
+
 from tapjepa.core.data.annotations import Annotations
 from tapjepa.core.errors import StoreError, TapJepaError
 from tapjepa.core.recipe import Recipe
@@ -25,6 +27,7 @@ class WorkDocument(Document, frozen=True):
     recipe: Recipe
     data_roots: list[Path]
     skipped_videos: list[str]
+    video_ends_ns: dict[str, int] = Field(default_factory=dict)
 
 
 class AnnotationsDocument(Document, frozen=True):
@@ -93,7 +96,8 @@ class Work:
                 advice = "If it has moved, give its place to `tapjepa train-probes --store`."
             raise StoreError(f"{home} is not a work folder. {advice}")
         stored = WorkDocument.read(home / "work.json", old_formats.work)
-        request = Request(stored.recipe, _annotations_in(home), frozenset(stored.skipped_videos))
+        skipped = frozenset(stored.skipped_videos)
+        request = Request(stored.recipe, _annotations_in(home), skipped, stored.video_ends_ns)
         return cls(root, home, request, stored.data_roots)
 
     @classmethod
@@ -124,6 +128,7 @@ class Work:
             recipe=self.recipe,
             data_roots=[folder.absolute() for folder in self.data_roots],
             skipped_videos=sorted(self.request.skipped_videos),
+            video_ends_ns=dict(sorted(self.request.video_ends_ns.items())),
         ).write(self.root / "work.json")
 
     def run_folder(self, name: str) -> Path:
