@@ -1,19 +1,23 @@
 """Clips and stills from a single video, at times that the user chooses."""
 
 import io
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from tapjepa.core.data.tables import MAX_SECONDS
 from tapjepa.core.data.windows import SECOND_NS, ClipId, Window, to_ns
 from tapjepa.core.errors import TapJepaError, VideoError
+from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS
+from tapjepa.extract.breaks import LONGEST_STILL_NS, Breaks, unless_blind
 from tapjepa.extract.orders import Cutter
-from tapjepa.extract.video.clips import Clip, NoFrame, cut_from
+from tapjepa.extract.video.clips import Clip, cut_in_order
 from tapjepa.extract.video.sources import Source
 from tapjepa.extract.video.timeline import DamageFound, Heartbeat
+from tapjepa.extract.video.watchdog import Watchdog
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 STILL_SIZE = (320, 240)
@@ -22,7 +26,9 @@ STILL_SIZE = (320, 240)
 class Footage:
     """One open video, frame folder or tar. It is decoded in this process, so it opens at once."""
 
-    def __init__(self, path: Path, fps: float | None = None) -> None:
+    def __init__(
+        self, path: Path, fps: float | None = None, timeout_seconds: float = DECODE_TIMEOUT_SECONDS
+    ) -> None:
         if not path.exists():
             raise TapJepaError(f"{path} does not exist.")
         self.path = path
@@ -34,22 +40,32 @@ class Footage:
             source = Source(path.stem, path, "video")
         else:
             raise TapJepaError(f"{path} has its own frame times. A rate is given only for images.")
+        self._watchdog = watchdog = Watchdog(timeout_seconds)
         with naming(path):
             if source.kind == "video":
-                source.require_whole(_no_heartbeat)
-            self._reader = source.open(_no_heartbeat, use_decord=False)
+                watchdog.call(partial(source.require_whole, watchdog.beat))
+            self._reader = watchdog.call(partial(source.open, watchdog.beat, use_decord=False))
         timeline = self._reader.timeline
         self.end_seconds, self.first_frame_ns = timeline.end_seconds, timeline.first_frame_ns
-        self.last_frame_ns = math.ceil(int(timeline.ticks[-1]) * timeline.tick_seconds * SECOND_NS)
 
-    def clips(self, cutter: Cutter, wanted: Sequence[ClipId]) -> Iterator[Clip[ClipId]]:
-        """The pixels of these clips, about in the order of their cut-offs."""
+    def note_breaks(self, breaks: Breaks) -> None:
+        """Tell `breaks` of the jumps of this video's clock, and of its end."""
+        timeline = self._reader.timeline
+        longest_step = LONGEST_STILL_NS // (timeline.tick_seconds * SECOND_NS)
+        for frame in np.flatnonzero(np.diff(timeline.ticks) > longest_step).tolist():
+            breaks.note_step(timeline.frame_ns(frame), timeline.frame_ns(frame + 1))
+        breaks.note_end(timeline.frame_ns(-1), timeline.end_ns)
+
+    def clips(
+        self,
+        cutter: Cutter,
+        wanted: Sequence[ClipId],
+        is_optional: Callable[[ClipId], bool] = lambda clip: False,
+    ) -> Iterator[Clip[ClipId]]:
+        """The pixels of clips whose cut-offs rise. Damage may cost the optional ones."""
+        clips = cut_in_order(self._reader, list(map(cutter.order, wanted)))
         with naming(self.path):
-            for result in cut_from(self._reader, list(map(cutter.order, wanted))):
-                if isinstance(result, NoFrame):
-                    seconds = result.first_frame_ns / SECOND_NS
-                    raise VideoError(f"shows nothing until {seconds:.3f} s, after {result.key}")
-                yield result
+            yield from unless_blind(self._watchdog.each(clips), is_optional)
 
 
 @contextmanager
@@ -59,10 +75,6 @@ def naming(video: object) -> Iterator[None]:
         yield
     except VideoError as error:
         raise VideoError(f"{video} {error}.") from None
-
-
-def _no_heartbeat() -> None:
-    pass
 
 
 def start_ns(seconds: float, window: Window) -> int:
@@ -87,7 +99,7 @@ def jpeg_stills(source: Source, instants_ns: Sequence[int]) -> list[bytes]:
 
 def _stills(source: Source, instants_ns: Sequence[int], beat: Heartbeat) -> Iterator[bytes]:
     reader = source.open(beat, use_decord=False, until_ns=instants_ns[-1])
-    end_ns = int(reader.timeline.end_tick * reader.timeline.tick_seconds * SECOND_NS)
+    end_ns = reader.timeline.end_ns
     frames = reader.timeline.pick([min(instant, end_ns) for instant in instants_ns]).frames
     distinct = sorted(set(frames))
     try:

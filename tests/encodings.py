@@ -46,6 +46,8 @@ class Encoding:
     """The packets that a cut keeps."""
     hidden_slots: int = 0
     """What an edit list hides."""
+    last_slots: int = 1
+    """For how long the last packet is shown."""
     muxing: dict = field(default_factory=dict)
     prepare: Callable = lambda stream: None
     """Called with the stream before anything is written."""
@@ -69,6 +71,7 @@ class Encoding:
             for packet in packets:
                 packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
                 packet.stream, packet.time_base, packet.duration = stream, tick, 1
+            packets[-1].duration = self.last_slots
             times = [packet.pts * tick for packet in packets]
             if self.sound_lead is not None:
                 packets += _silence(

@@ -125,14 +125,7 @@ def test_the_last_intact_frame_stands_in_for_damaged_ones(tmp_path):
         *_, shown = (frame for frame in frames if frame.seconds <= Fraction(number, 25))
         assert shown.is_stand_in == (40 <= number < 48)
         assert number_of(shown) == (39 if shown.is_stand_in else number)
-
-
-def test_a_stream_that_stays_damaged_is_given_up(tmp_path):
-    encoding = x264("bframes=0:keyint=99:min-keyint=99", rate=2, slots=range(40))
-    encoding.write(path := tmp_path / "v.mp4")
-    videos.damage_packet(path, 5)
-    with pytest.raises(VideoError, match="undecodable for a long stretch"):
-        list(stream_frames(path))
+        assert shown.image_seconds == Fraction(number_of(shown), 25)
 
 
 def test_memory_is_flat(tmp_path):

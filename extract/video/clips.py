@@ -1,8 +1,11 @@
 """Cutting all the clips that are wanted from a video, in one forward pass."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
+from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -35,6 +38,8 @@ class Clip(NamedTuple, Generic[Key]):
     pixels: Pixels
     frame_times: list[float]
     stand_in_frames: int
+    blind_ns: int = 0
+    """The age of the last frame if that is a stand-in, and otherwise 0."""
 
 
 class NoFrame(NamedTuple, Generic[Key]):
@@ -49,13 +54,7 @@ def cut_clips(
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """A decoding task. An order that cannot be met fails the video, after the others are cut."""
     until_ns = max((order.instants_ns[-1] for order in orders), default=0)
-    yield from cut_from(source.open(beat, use_decord, until_ns), orders)
-
-
-def cut_from(
-    reader: FrameReader, orders: Sequence[Order[Key]]
-) -> Iterator[Clip[Key] | NoFrame[Key]]:
-    """The same, from a source that is already open."""
+    reader = source.open(beat, use_decord, until_ns)
     waiting, faults = {}, []
     for number, order in enumerate(orders):
         if order.instants_ns[-1] < reader.timeline.first_frame_ns:
@@ -80,6 +79,29 @@ def cut_from(
         raise VideoError(first_few(faults, "; ", most=2))
 
 
+def cut_in_order(
+    reader: FrameReader, orders: Sequence[Order[Key]]
+) -> Iterator[Clip[Key] | NoFrame[Key]]:
+    """The clips of orders whose times rise, in that order, with stand-ins of any age."""
+    timeline, done = reader.timeline, 0
+    while done < len(orders):
+        if not timeline.usable.any():
+            raise VideoError("has no decodable frame")
+        first_usable_ns = timeline.frame_ns(int(timeline.usable.argmax()))
+        if orders[done].instants_ns[-1] < first_usable_ns:
+            yield NoFrame(orders[done].key, first_usable_ns)
+            done += 1
+            continue
+        waiting = range(done, len(orders))
+        picks = {number: timeline.pick(orders[number].instants_ns, math.inf) for number in waiting}
+        fitting = _within_memory(orders, picks)
+        in_turn = {number: picks[number] for number in takewhile(fitting.__contains__, waiting)}
+        with suppress(DamageFound):
+            for _, clip in _one_pass(reader, orders, in_turn):
+                done += 1
+                yield clip
+
+
 def _within_memory(orders: Sequence[Order[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
     """Where too many clips overlap to be held at once, the excess waits for another pass."""
     clip_bytes = max(len(order.instants_ns) * order.resolution**2 * 3 for order in orders)
@@ -88,7 +110,10 @@ def _within_memory(orders: Sequence[Order[Key]], picks: dict[int, Pick]) -> dict
     last_frames: list[int] = []
     for number, pick in sorted(picks.items(), key=lambda item: item[1].frames[0]):
         last_frames = [last for last in last_frames if last >= pick.frames[0]]
-        if len(last_frames) < most:
+        if pick.frames[0] == pick.frames[-1]:
+            # A clip of one still frame is finished as soon as it is begun.
+            chosen[number] = pick
+        elif len(last_frames) < most:
             chosen[number] = pick
             last_frames.append(pick.frames[-1])
     return chosen
@@ -118,7 +143,7 @@ def _one_pass(
             if frame == pick.frames[-1]:
                 del unfinished[number]
                 times = [reader.timeline.seconds(shown) for shown in pick.frames]
-                yield number, Clip(order.key, pixels, times, pick.stand_ins)
+                yield number, Clip(order.key, pixels, times, pick.stand_ins, pick.blind_ns)
 
 
 def _augmentation(order: Order[Key]) -> Augmentation | None:

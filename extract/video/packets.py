@@ -8,7 +8,7 @@ import numpy as np
 
 from tapjepa.extract.video.container import Video, open_video, tick_seconds
 from tapjepa.extract.video.nal_units import HEVC, UnitParser, unit_parser
-from tapjepa.extract.video.timeline import Heartbeat, Ints, Mask, Timeline
+from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat, Ints, Mask, Timeline
 from tapjepa.extract.video.wholeness import is_blank, require_few_blanks
 
 PROGRESSIVE_OR_UNKNOWN = (0, 1)
@@ -91,7 +91,8 @@ def _scan(video: Video, parser: UnitParser, beat: Heartbeat) -> Packets | None:
         return None
 
     ticks = pts[shown] - video.zero_tick(int(pts[shown[0]]))
-    end_tick = int(ticks[-1] + max(durations[shown[-1]], *np.diff(ticks[-2:]), 1))
+    last_step = np.diff(ticks[-2:]).clip(max=LONGEST_FRAME_SECONDS // tick)
+    end_tick = int(ticks[-1] + max(durations[shown[-1]], *last_step, 1))
     timeline = Timeline(ticks, tick, end_tick, np.ones(len(shown), bool))
     groups_are_closed = only_entries_are_keyframes and bool((order[entries] == entries).all())
     # decord seeks forwards, to the first keyframe decoded at or after a display time less the

@@ -17,6 +17,7 @@ from tapjepa.extract.video.container import (
     open_container,
     video_in,
 )
+from tapjepa.extract.video.watchdog import Watchdog
 
 PROBE_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5)
 """How much of a stream FFmpeg may study. Each is tried only if the one before was too little."""
@@ -26,11 +27,10 @@ MAX_INDEX_BYTES = 200_000_000
 class _Pipe(io.RawIOBase):
     """Gives what has arrived rather than a full buffer. While recording, it can start again."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._receive = getattr(file, "read1", file.read)
+    def __init__(self, file: BinaryIO, watchdog: Watchdog) -> None:
+        self._read_file, self._watchdog = getattr(file, "read1", file.read), watchdog
         self._recorded, self._position = bytearray(), 0
         self.is_recording = True
-        self.interruption: KeyboardInterrupt | None = None
 
     def readable(self) -> bool:
         return True
@@ -39,19 +39,15 @@ class _Pipe(io.RawIOBase):
         if self._position < len(self._recorded):
             chunk = bytes(self._recorded[self._position : self._position + size])
         else:
-            chunk = self._receive_for_ffmpeg(size)
+            chunk = self._receive(size)
             if self.is_recording:
                 self._recorded += chunk
         self._position += len(chunk)
         return chunk
 
-    def _receive_for_ffmpeg(self, size: int) -> bytes:
-        """PyAV would swallow a Ctrl-C, so it is kept for later, and the stream ends here."""
-        try:
-            return b"" if self.interruption else self._receive(size)
-        except KeyboardInterrupt as interruption:
-            self.interruption = interruption
-            return b""
+    def _receive(self, size: int) -> bytes:
+        with self._watchdog.paused():
+            return self._read_file(size)
 
     def peek(self, start: int, size: int) -> bytes:
         """These bytes, or fewer if the stream ends before them."""
@@ -64,19 +60,12 @@ class _Pipe(io.RawIOBase):
 
 
 @contextmanager
-def open_pipe(file: BinaryIO) -> Iterator[Video]:
-    """A video in a file that cannot seek. FFmpeg's errors become `VideoError`s."""
-    pipe = _Pipe(file)
-    try:
-        with _opened(pipe) as video:
-            yield video
-    finally:
-        if pipe.interruption:
-            raise pipe.interruption
+def open_pipe(file: BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
+    """A video in a file that cannot seek. FFmpeg's errors become `VideoError`s.
 
-
-@contextmanager
-def _opened(pipe: _Pipe) -> Iterator[Video]:
+    Read it in the watchdog's thread: in the main thread, PyAV would swallow a Ctrl-C.
+    """
+    pipe = _Pipe(file, watchdog)
     head = pipe.peek(0, SIGNATURE_BYTES)
     if not head:
         raise VideoError("is empty")

@@ -7,11 +7,11 @@ import av
 from av.video.stream import VideoStream
 
 from tapjepa.extract.video.clock import Clock
-from tapjepa.extract.video.container import Video
+from tapjepa.extract.video.container import Video, tick_seconds
 from tapjepa.extract.video.damage import Damage
 from tapjepa.extract.video.decoder import Decoded, Decoder, Undecodable
 from tapjepa.extract.video.nal_units import unit_parser
-from tapjepa.extract.video.timeline import Heartbeat
+from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat
 
 PLACEHOLDER_BYTES = 16
 """An MPEG-4 packet up to this size only says that nothing has changed."""
@@ -41,12 +41,15 @@ class Playback:
 
     def __iter__(self) -> Iterator[Played]:
         clock, damage, due, slack, decoded = self._clock, self.damage, 0, 0, None
+        longest_step = LONGEST_FRAME_SECONDS // tick_seconds(self._video.stream)
         for decoded in self._frames():
             tick, length = clock.tick_of(decoded.frame), clock.length(decoded.frame)
             was_unhealed, is_intact = damage.is_unhealed, damage.spares(decoded)
             if tick > due + slack and (was_unhealed or damage.may_explain_gap(decoded)):
                 yield Played(due, tick, None, is_intact=False)
-            yield Played(tick, tick + max(length, clock.step), decoded, is_intact)
+            yield Played(
+                tick, tick + max(length, min(clock.step, longest_step)), decoded, is_intact
+            )
             due, slack = tick + length, length // 2
         if decoded and clock.last_packet_tick >= due - slack and damage.may_explain_gap(decoded):
             yield Played(due, max(due, clock.last_packet_tick) + length, None, is_intact=False)

@@ -14,7 +14,7 @@ from tapjepa.extract.video.container import Video, open_video, tick_seconds
 from tapjepa.extract.video.display import Display
 from tapjepa.extract.video.pipe import open_pipe
 from tapjepa.extract.video.playback import Playback
-from tapjepa.extract.video.timeline import OLDEST_STAND_IN_SECONDS
+from tapjepa.extract.video.watchdog import Watchdog
 
 
 class StreamFrame(NamedTuple):
@@ -27,35 +27,39 @@ class StreamFrame(NamedTuple):
     """Makes the image that a player shows. It may be called late, but by one thread at a time."""
     is_stand_in: bool
     """Whether this frame is damaged, so that `image` gives the last intact one."""
+    image_seconds: Fraction
+    """When `image` was first shown. For a stand-in that is before `seconds`."""
 
 
-def stream_frames(source: Path | BinaryIO) -> Generator[StreamFrame, None, None]:
+def stream_frames(
+    source: Path | BinaryIO, watchdog: Watchdog | None = None
+) -> Generator[StreamFrame, None, None]:
     """A plain decode, which reads no further than the frame that it gives.
 
     Times never go back. Of two frames with one time, the later is the one shown.
     """
     display, intact, intact_seconds = Display(), None, Fraction(0)
-    with _opened(source) as video:
+    watchdog = watchdog or Watchdog()
+    with _opened(source, watchdog) as video:
         tick = tick_seconds(video.stream)
-        for played in Playback(video, lambda: None):
+        for played in Playback(video, watchdog.beat):
             seconds = played.tick * tick
             if played.decoded and played.is_intact:
                 intact, intact_seconds = played.decoded, seconds
-            elif seconds - intact_seconds > OLDEST_STAND_IN_SECONDS:
-                raise VideoError(f"is undecodable for a long stretch before {float(seconds):.3f} s")
             if intact:
                 image = partial(display.show, intact.frame, intact.pixel_shape)
-                yield StreamFrame(seconds, played.end_tick * tick, image, not played.is_intact)
+                end_seconds = played.end_tick * tick
+                yield StreamFrame(seconds, end_seconds, image, not played.is_intact, intact_seconds)
     if not intact:
         raise VideoError("has no decodable frame")
 
 
 @contextmanager
-def _opened(source: Path | BinaryIO) -> Iterator[Video]:
-    # A path may name a pipe too.
-    with (
-        source.open("rb", buffering=0) if isinstance(source, Path) else nullcontext(source) as file
-    ):
+def _opened(source: Path | BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
+    # A path may name a pipe too, and opening a pipe waits for its writer.
+    with watchdog.paused():
+        opened = source.open("rb", buffering=0) if isinstance(source, Path) else nullcontext(source)
+    with opened as file:
         can_seek = hasattr(file, "seekable") and file.seekable()
-        with open_video(file) if can_seek else open_pipe(file) as video:
+        with open_video(file) if can_seek else open_pipe(file, watchdog) as video:
             yield video

@@ -16,6 +16,8 @@ from tapjepa.core.errors import VideoError
 MAX_FRAME_PIXELS = 8192 * 4320
 OLDEST_STAND_IN_SECONDS = 12
 """Longer than the usual distances between keyframes, which is what one bad packet can cost."""
+LONGEST_FRAME_SECONDS = 1
+"""A last frame stays on the screen for longer than this only if its container says so."""
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -32,6 +34,8 @@ class Pick(NamedTuple):
 
     frames: list[int]
     stand_ins: int
+    blind_ns: int
+    """The age of the last instant's frame if that is a stand-in, and otherwise 0."""
 
 
 @dataclass
@@ -51,17 +55,28 @@ class Timeline:
         """When a frame is first shown."""
         return float(int(self.ticks[frame]) * self.tick_seconds)
 
+    def frame_ns(self, frame: int) -> int:
+        """The least whole nanosecond at which a frame is shown."""
+        return math.ceil(int(self.ticks[frame]) * self.tick_seconds * SECOND_NS)
+
     @property
     def first_frame_ns(self) -> int:
-        """The least whole nanosecond at which a frame is shown."""
-        return math.ceil(int(self.ticks[0]) * self.tick_seconds * SECOND_NS)
+        """When the first frame is shown."""
+        return self.frame_ns(0)
+
+    @property
+    def end_ns(self) -> int:
+        """The last whole nanosecond of the video."""
+        return math.floor(self.end_tick * self.tick_seconds * SECOND_NS)
 
     @property
     def end_seconds(self) -> float:
         """When the last frame ends."""
         return float(self.end_tick * self.tick_seconds)
 
-    def pick(self, instants_ns: Sequence[int]) -> Pick:
+    def pick(
+        self, instants_ns: Sequence[int], oldest_seconds: float = OLDEST_STAND_IN_SECONDS
+    ) -> Pick:
         """For each instant the last frame shown at or before it, or an earlier usable one."""
         tick, last = self.tick_seconds, Fraction(instants_ns[-1], SECOND_NS)
         if last > self.end_tick * tick:
@@ -77,9 +92,10 @@ class Timeline:
                 raise VideoError(f"has no decodable frame up to {float(last):.3f} s")
             # Where the video begins with damage, its first usable frame acts as its first frame.
             frames = usable[np.maximum(np.searchsorted(usable, frames, side="right") - 1, 0)]
-            if int((self.ticks[due] - self.ticks[frames]).max()) * tick > OLDEST_STAND_IN_SECONDS:
+            if int((self.ticks[due] - self.ticks[frames]).max()) * tick > oldest_seconds:
                 raise VideoError(f"is undecodable for a long stretch before {float(last):.3f} s")
-        return Pick(frames.tolist(), int(lost.sum()))
+        blind_ns = instants_ns[-1] - self.frame_ns(frames[-1]) if lost[-1] else 0
+        return Pick(frames.tolist(), int(lost.sum()), blind_ns)
 
     def mark_damaged(self, frames: Mask | int) -> DamageFound:
         """Record one fault that costs these frames, and give the exception to raise."""

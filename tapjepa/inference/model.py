@@ -5,35 +5,38 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from tapjepa.core.data.windows import SECOND_NS, ClipId
-from tapjepa.core.errors import TapJepaError
+from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.nn.devices import choose_device, suits
 from tapjepa.core.recipe import Products
 from tapjepa.core.store.lineage import judge_overlap
 from tapjepa.core.store.runs import open_runs
 from tapjepa.core.system.console import say
+from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS
 from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.backbone.precision import describe_arithmetic, has_int8
 from tapjepa.extract.backbone.tokenizer import Tokenizer
+from tapjepa.extract.breaks import unless_blind
 from tapjepa.extract.collector import Frame, array_frames, collect_clips, decoded_frames
 from tapjepa.extract.footage import Footage, naming, start_ns
 from tapjepa.extract.orders import Cutter
 from tapjepa.extract.video.clips import Clip
 from tapjepa.extract.video.stream import stream_frames
+from tapjepa.extract.video.watchdog import Watchdog
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Prediction
 from tapjepa.inference.probes import ResidentProbes
 from tapjepa.inference.saved import SavedModel
-from tapjepa.inference.session import Onlooker, Session
+from tapjepa.inference.session import CLIPS_FOR_EACH_RELOAD, Onlooker, Session
 from tapjepa.inference.threads import only_latest, read_ahead
-from tapjepa.inference.times import Times, clips_needed, times_of
+from tapjepa.inference.times import Schedule, Times, times_of
 
 MAX_TIMES = 20_000
 CLIPS_READ_AHEAD = 2
@@ -51,7 +54,9 @@ class Model:
         checkpoint: str | Path | None,
         device: str,
         products: Products | None,
+        decode_timeout: float = DECODE_TIMEOUT_SECONDS,
     ) -> None:
+        self._decode_timeout = decode_timeout
         self._document = document = saved.document
         chosen, recipe = choose_device(device), document.recipe
         self._probes = ResidentProbes(saved, chosen)
@@ -118,7 +123,9 @@ class Model:
         predictions are skipped where that is the only way to keep up.
         """
         session = self._session(balanced, top, None)
-        return self._from_frames(array_frames(frames), [], Times(every, start, stop), live, session)
+        schedule = Schedule([], Times(every, start, stop), self._window, self._scan)
+        clips = self._collected(array_frames(frames), schedule)
+        return self._from_stream(clips, schedule, live, session)
 
     def answers(
         self,
@@ -135,88 +142,97 @@ class Model:
         """What `predict` returns, each prediction as soon as it is ready."""
         session = self._session(balanced, top, onlooker)
         starts = [start_ns(seconds, self._window) for seconds in np.atleast_1d(at).tolist()]
+        schedule = Schedule(starts, times, self._window, self._scan)
         if isinstance(video, str | Path) and not (live or is_stream(video)):
-            yield from self._from_file(Path(video), fps, starts, times, session)
+            yield from self._from_file(Path(video), fps, schedule, session)
         elif isinstance(video, str | Path) or hasattr(video, "read"):
             source: Any = Path(video) if isinstance(video, str) else video
+            watchdog = Watchdog(self._decode_timeout)
             with naming(getattr(video, "name", video)):
-                frames = decoded_frames(stream_frames(source))
-                yield from self._from_frames(frames, starts, times, live, session)
+                clips = self._collected(decoded_frames(stream_frames(source, watchdog)), schedule)
+                yield from self._from_stream(watchdog.each(clips), schedule, live, session)
         else:
             if not (fps and 0 < fps < math.inf) or np.ndim(video) != 4 or not len(video):
                 raise TapJepaError("Frames must be an array [T, H, W, 3], with their rate as fps.")
             rate = Fraction(float(fps)).limit_denominator(1001)
             seconds = [index / rate for index in range(len(video))]
             if not (starts or times):
-                starts = [round(seconds[-1] * SECOND_NS) + self._window.gap_ns]
+                schedule.starts_ns = [round(seconds[-1] * SECOND_NS) + self._window.gap_ns]
             frames = array_frames(zip(seconds, video, strict=True))  # type: ignore[arg-type]
-            yield from self._from_frames(frames, starts, times, False, session)
+            yield from self._from_stream(
+                self._collected(frames, schedule), schedule, False, session
+            )
 
     def _session(self, balanced: bool, top: int, onlooker: Onlooker | None) -> Session:
         parts = self._document, self._tokenizer, self._probes, self._ranker
         return Session(*parts, balanced, top, onlooker)
 
     def _from_file(
-        self,
-        path: Path,
-        fps: float | None,
-        starts: list[int],
-        times: Times | None,
-        session: Session,
+        self, path: Path, fps: float | None, schedule: Schedule, session: Session
     ) -> Iterator[Prediction]:
-        footage, gap_ns = self._footage(path, fps), self._window.gap_ns
-        if times:
-            regular = times.starts_ns(footage.first_frame_ns + gap_ns)
-            within = takewhile(lambda ns: ns - gap_ns <= footage.last_frame_ns, regular)
-            starts = [*starts, *islice(within, MAX_TIMES + 1)]
-        if not 0 < len(starts) <= MAX_TIMES:
+        footage = self._footage(path, fps)
+        footage.note_breaks(schedule.breaks)
+        rows = list(islice(schedule.rows(footage.first_frame_ns), MAX_TIMES + 1))
+        if not 0 < len(rows) <= MAX_TIMES:
             raise TapJepaError(
                 f"Give from 1 to at most {MAX_TIMES:,} times with --at or --every. "
                 f"{path} lasts {footage.end_seconds:.2f} s."
             )
-        if (cutoff := (max(starts) - gap_ns) / SECOND_NS) > footage.end_seconds:
+        _, last_start_ns = rows[-1]
+        if (cutoff := (last_start_ns - self._window.gap_ns) / SECOND_NS) > footage.end_seconds:
             raise TapJepaError(
                 f"{path} ends at {footage.end_seconds:.3f} s, before {cutoff:.3f} s."
             )
-        order = list(
-            clips_needed(_rising(starts), self._window, self._scan, footage.first_frame_ns)
-        )
-        with closing(read_ahead(footage.clips(self._cutter, order), CLIPS_READ_AHEAD)) as clips:
-            yield from _by_row(session.in_order(clips, order))
+        wanted = list(schedule.clips(footage.first_frame_ns))
+        clips = footage.clips(self._cutter, wanted, schedule.is_optional)
+        try:
+            with closing(read_ahead(clips, CLIPS_READ_AHEAD)) as ready:
+                yield from _by_row(self._in_batches(ready, session), len(schedule.starts_ns))
+        except VideoError:
+            # A decoder that hung may still be using the open video.
+            self._latest = None
+            raise
+
+    def _in_batches(
+        self, clips: Iterator[Clip[ClipId]], session: Session
+    ) -> Iterator[tuple[int, Prediction]]:
+        """Probes that do not fit in memory are read from disk once for many clips."""
+        size = 1 if self._probes.all_fit else CLIPS_FOR_EACH_RELOAD
+        while batch := list(islice(clips, size)):
+            yield from session.in_order(batch, [clip.key for clip in batch])
 
     def _footage(self, path: Path, fps: float | None) -> Footage:
         """The latest video stays open, so that another time in it costs no new look at the file."""
         status = path.stat() if path.exists() else None
         key = (path, fps, status and (status.st_ino, status.st_size, status.st_ctime_ns))
         if not self._latest or self._latest[0] != key:
-            self._latest = key, Footage(path, fps)
+            self._latest = key, Footage(path, fps, self._decode_timeout)
         return self._latest[1]
 
-    def _from_frames(
-        self,
-        frames: Iterable[Frame],
-        starts: list[int],
-        times: Times | None,
-        live: bool,
-        session: Session,
-    ) -> Iterator[Prediction]:
-        if bool(starts) == bool(times) or (starts and live):
-            raise TapJepaError("A stream takes either --at or --every, and --live needs --every.")
+    def _collected(self, frames: Iterable[Frame], schedule: Schedule) -> Iterator[Clip[ClipId]]:
+        """The clips of frames that arrive one at a time."""
 
         def plan(first_frame_ns: int) -> Iterator[ClipId]:
-            earliest = first_frame_ns + self._window.gap_ns
-            if starts and min(starts) < earliest:
+            if min(schedule.starts_ns, default=math.inf) < first_frame_ns + self._window.gap_ns:
                 raise TapJepaError(
                     f"The frames begin at {first_frame_ns / SECOND_NS:g} s, too late."
                 )
-            rows = enumerate(times.starts_ns(earliest)) if times else _rising(starts)
-            return clips_needed(rows, self._window, self._scan, first_frame_ns)
+            return schedule.clips(first_frame_ns)
 
-        clips = collect_clips(frames, plan, self._cutter)
+        clips = collect_clips(schedule.breaks.noting(frames), plan, self._cutter)
+        wanted = (clip for clip in clips if schedule.still_wants(clip.key))
+        return unless_blind(wanted, schedule.is_optional)
+
+    def _from_stream(
+        self, clips: Iterator[Clip[ClipId]], schedule: Schedule, live: bool, session: Session
+    ) -> Iterator[Prediction]:
+        starts, times = schedule.starts_ns, schedule.times
+        if bool(starts) == bool(times) or (starts and live):
+            raise TapJepaError("A stream takes either --at or --every, and --live needs --every.")
+        answers = _by_row(session.one_by_one(_keeping_up(clips) if live else clips), len(starts))
         if times:
-            answers = session.one_by_one(_keeping_up(clips) if live else clips)
-            yield from (prediction for _, prediction in answers)
-        elif len(found := list(_by_row(session.one_by_one(clips)))) == len(starts):
+            yield from answers
+        elif len(found := list(answers)) == len(starts):
             yield from found
         else:
             cutoff = (max(starts) - self._window.gap_ns) / SECOND_NS
@@ -229,18 +245,17 @@ def is_stream(video: str | Path) -> bool:
     return path.exists() and not (path.is_file() or path.is_dir())
 
 
-def _rising(starts: list[int]) -> list[tuple[int, int]]:
-    return sorted(enumerate(starts), key=lambda pair: pair[1])
-
-
-def _by_row(answers: Iterable[tuple[int, Prediction]]) -> Iterator[Prediction]:
-    """Answers in the order in which their times were given."""
+def _by_row(answers: Iterable[tuple[int, Prediction]], named_rows: int) -> Iterator[Prediction]:
+    """The answers for the named times, in the order given; then the regular ones, as they come."""
     early, done = {}, 0
     for row, prediction in answers:
         early[row] = prediction
-        while done in early:
+        while done < named_rows and done in early:
             yield early.pop(done)
             done += 1
+        if done == named_rows:
+            yield from early.values()
+            early.clear()
 
 
 def _keeping_up(clips: Iterable[Clip[ClipId]]) -> Iterator[Clip[ClipId]]:
@@ -273,17 +288,18 @@ def load_model(
     checkpoint: str | Path | None = None,
     device: str = "auto",
     products: Products | None = None,
+    decode_timeout: float = DECODE_TIMEOUT_SECONDS,
 ) -> Model:
     """Load an exported model; or one or more runs of a work folder, fused.
 
     `products` is the backbone's arithmetic. By default it is what the probes were trained on.
+    `decode_timeout` is the seconds for which a decoder may show no progress.
     """
     if model is not None and work is None:
-        return Model(SavedModel.open(Path(model)), checkpoint, device, products)
+        return Model(SavedModel.open(Path(model)), checkpoint, device, products, decode_timeout)
     if work is not None and model is None:
         names = [run] if isinstance(run, str | Path) else run
         runs = open_runs(Path(work), list(map(str, names)))
-        return Model(
-            SavedModel.of(Fusion(runs, runs[0].recipe.fusion)), checkpoint, device, products
-        )
+        saved = SavedModel.of(Fusion(runs, runs[0].recipe.fusion))
+        return Model(saved, checkpoint, device, products, decode_timeout)
     raise TapJepaError("Give either --work or --model.")
