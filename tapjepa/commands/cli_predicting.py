@@ -12,6 +12,7 @@ from tapjepa.commands import flags
 from tapjepa.commands.cli_runs import open_fusion
 from tapjepa.commands.flags import WORK, only_one
 from tapjepa.core.errors import TapJepaError
+from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS
 
 app = Typer()
 
@@ -42,6 +43,7 @@ def predict(
     as_json: flags.Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     device: flags.Device = "auto",
+    timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Anticipate the action that starts at given times in any video or stream."""
     if as_json and as_csv:
@@ -61,7 +63,13 @@ def predict(
     drawings, times = Drawings(picture, timeline), times_of(every, start, stop)
     folder, names = only_one(model, "--model"), runs or ["default"]
     loaded = load_model(
-        folder, work=work, run=names, checkpoint=checkpoint, device=device, products=products
+        folder,
+        work=work,
+        run=names,
+        checkpoint=checkpoint,
+        device=device,
+        products=products,
+        decode_timeout=timeout,
     )
     say(f"Predicting on {loaded.description}.")
     # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
