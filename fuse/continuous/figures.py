@@ -43,10 +43,11 @@ class Measure(NamedTuple):
         return value if np.isnan(self.figure.low) else f"{value} [{low}, {high}]"
 
 
-def against_baseline(selections: Sequence[Selection], part: Part) -> tuple[Outcomes, Outcomes]:
+def unseen_outcomes(selections: Sequence[Selection], part: Part) -> tuple[Outcomes, Outcomes]:
     """The outcomes of a run or of its folds, and those of a baseline that sees no video.
 
-    The baseline knows the training labels and the time since the video began.
+    The baseline knows the training labels and the time since the video began. A video that was
+    trained on is left out.
     """
     model, baseline = (
         _joined([_of_part(ContinuousFit(selection, is_blind), part) for selection in selections])
@@ -57,7 +58,9 @@ def against_baseline(selections: Sequence[Selection], part: Part) -> tuple[Outco
 
 def _of_part(fit: ContinuousFit, part: Part) -> Outcomes:
     """What was said at every moment of a part, and what was true."""
-    return _joined([_outcomes(fit, *some) for some in fit.calibrated(part)])
+    run, every = fit.selection.run, [_outcomes(fit, *some) for some in fit.calibrated(part)]
+    seen = run.videos_also_trained_on.union(run.trained.video_ids)
+    return among(_joined(every), "video", set(run.table(part).video_ids) - seen)
 
 
 def _joined(several: Sequence[Outcomes]) -> Outcomes:

@@ -35,6 +35,13 @@ def predict(
     top: Annotated[int, Option(min=1, help="How many classes of each field.")] = 5,
     picture: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the first few.")] = None,
     timeline: Annotated[Path | None, Option(metavar="FILE.png", help="Draw them all.")] = None,
+    overlay: Annotated[
+        Path | None, Option(metavar="OUT.mp4", help="Write the video with them drawn on it.")
+    ] = None,
+    false_alarms: Annotated[
+        float | None,
+        Option(metavar="PER_MINUTE", min=0, help="How often alerts may be false. By default 2."),
+    ] = None,
     checkpoint: Annotated[str | None, Option(help="Where the backbone is, if it moved.")] = None,
     products: Annotated[
         Literal["auto", "float", "int8"] | None,
@@ -45,7 +52,7 @@ def predict(
     device: flags.Device = "auto",
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
-    """Anticipate the action that starts at given times in any video or stream."""
+    """Anticipate actions at given times, in any video or stream."""
     if as_json and as_csv:
         raise TapJepaError("Give either --json or --csv.")
     if not at and every is None:
@@ -60,7 +67,9 @@ def predict(
     from tapjepa.inference.prediction import Drawings
     from tapjepa.inference.times import times_of
 
-    drawings, times = Drawings(picture, timeline), times_of(every, start, stop)
+    # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
+    source = sys.stdin.buffer.raw if video == "-" else video  # type: ignore[union-attr]
+    drawings, times = Drawings(source, picture, timeline, overlay), times_of(every, start, stop)
     folder, names = only_one(model, "--model"), runs or ["default"]
     loaded = load_model(
         folder,
@@ -72,15 +81,13 @@ def predict(
         decode_timeout=timeout,
     )
     say(f"Predicting on {loaded.description}.")
-    # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
-    source = sys.stdin.buffer.raw if video == "-" else video  # type: ignore[union-attr]
-    how = {"fps": fps, "live": live, "balanced": balanced, "top": top}
+    how = {"fps": fps, "live": live, "balanced": balanced, "top": top, "false_alarms": false_alarms}
     write = printing.as_csv if as_csv else printing.as_text
     if as_json:
         write = (
             printing.as_json_lines if video == "-" or live or is_stream(video) else printing.as_json
         )
-    with closing(drawings.answers(loaded, source, at or (), times, **how)) as answers:
+    with closing(drawings.answers(loaded, at or (), times, **how)) as answers:
         for text in write(answers):
             print(text, end="", flush=True)
 

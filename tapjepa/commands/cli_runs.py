@@ -176,7 +176,7 @@ def report(
 ) -> None:
     """Write one HTML page about a run, finished or not."""
     from tapjepa.commands.compare import compare
-    from tapjepa.core.store.runs import Run, find_runs, fold_folders
+    from tapjepa.core.store.runs import Run, find_runs, fold_folders, open_folds
     from tapjepa.fuse.submission import fusion_settings
     from tapjepa.report.page import fusion_so_far, write_report, write_results_report
 
@@ -192,7 +192,9 @@ def report(
             work, [name], sets or (), "run", "holdout", baseline=True
         ).entries
         title = f"Cross-validation “{folder.name}”"
-        write_results_report(title, pooled.results, baseline.results, pooled.space, out)
+        write_results_report(
+            title, open_folds(home, folder), pooled.results, baseline.results, pooled.space, out
+        )
     else:
         opened = Run.open(home, folder)
         settings = fusion_settings([opened], only_one(saved, "--fusion"), sets or ())

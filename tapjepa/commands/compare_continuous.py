@@ -13,9 +13,9 @@ from tapjepa.fuse.continuous.figures import (
     NO_VIDEO,
     Measure,
     Outcomes,
-    against_baseline,
     among,
     measures,
+    unseen_outcomes,
 )
 from tapjepa.fuse.members import Selection
 
@@ -65,14 +65,11 @@ def compare_continuous(
 
 
 def outcomes_of(folds: Folds, rows: Rows) -> tuple[Outcomes, Outcomes]:
-    """Those of a run, and of its baseline. A video that it trained on is never scored."""
+    """Those of a run, and of its baseline."""
     part = scored_part(folds[0], rows)
     if not folds[0].table(part).annotated:
         raise TapJepaError("The test split has no labels, so it cannot be scored.")
-    model, baseline = against_baseline([Selection.of(r, r.recipe.fusion) for r in folds], part)
-    unseen = {v for r in folds for v in set(r.table(part).video_ids) - set(r.trained.video_ids)}
-    unseen -= folds[0].videos_also_trained_on if part.rows == "holdout" else set()
-    return among(model, "video", unseen), among(baseline, "video", unseen)
+    return unseen_outcomes([Selection.of(run, run.recipe.fusion) for run in folds], part)
 
 
 def _tables(comparison: ContinuousComparison) -> list[list[list[str]]]:

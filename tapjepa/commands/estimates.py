@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tapjepa.commands.job_cost import JobCost, Rates, Stage
+from tapjepa.core.data.windows import format_seconds
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.console import format_bytes
 from tapjepa.extract.decoding import decode_clips
 from tapjepa.extract.options import Options
-from tapjepa.extract.plan import Plan
+from tapjepa.extract.plan import Plan, clip_bytes
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip
 
@@ -44,6 +45,14 @@ def cost_lines(cost: JobCost, machine: Machine) -> list[str]:
         f"Disk for each run: {format_bytes(cost.kept_bytes)}, and "
         f"{format_bytes(cost.state_bytes)} more while it trains",
     ]
+    if recipe.scan and cost.scan_clips:
+        share = cost.scan_clips / cost.extracted_clips
+        lines.append(
+            f"The scan, with a clip every {format_seconds(recipe.scan.number)} s, is "
+            f"{cost.scan_clips:,} of the clips to extract: {share:.0%}, "
+            f"{format_flops(share * cost.extraction_flops)} and "
+            f"{format_bytes(cost.scan_clips * clip_bytes(cost.shape.stored))}"
+        )
     if recipe.probe.module:
         lines.append("The figures for training are for the attentive probe, not for probe.module.")
     if machine.gpu_gb is not None:

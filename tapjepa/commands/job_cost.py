@@ -51,6 +51,8 @@ class JobCost:
     extraction_flops: float
     extraction_bytes: int
     extracted_clips: int
+    scan_clips: int
+    """How many of those are the scan's."""
     decoded_seconds: float
     """How much video the clips that are left cover."""
     trained_clips: int
@@ -88,6 +90,7 @@ class JobCost:
             len(plan.pending) * clip_flops(architecture, layout, blocks),
             extraction_bytes(architecture, layout, blocks, batch_clips(layout, "cuda")),
             len(plan.pending),
+            sum(clip.view.kind == "scan" for clip in plan.pending),
             _covered_seconds(plan.pending, recipe.window),
             trained_clips=runs * recipe.train.epoch_count * trained * (1 + grid_ratio),
             scored_clips=runs * sum(passes[part] * rows for part, rows in scored.items()),

@@ -81,7 +81,8 @@ class ContinuousPrediction(Prediction):
     def when(self) -> str:
         """The wait in words."""
         wait = self.seconds_to_next
-        return f"in {wait.median:.1f} s ({wait.low:.1f} to {wait.high:.1f}), {self.starts_soon:.0%} soon"
+        spread = f"{wait.low:.1f} to {wait.high:.1f}"
+        return f"in {wait.median:.1f} s ({spread}), {self.starts_soon:.0%} soon"
 
     def __str__(self) -> str:
         return f"{super().__str__()}\n  when   {self.when}{', ALERT' if self.alert else ''}"

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tapjepa.core.data.windows import SECOND_NS, ClipId
+from tapjepa.core.data.windows import SECOND_NS, ClipId, to_ns
 from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.nn.devices import choose_device, suits
 from tapjepa.core.recipe import Products
@@ -32,14 +32,16 @@ from tapjepa.extract.video.watchdog import Watchdog
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Prediction
+from tapjepa.inference.lookout import lookout_for
 from tapjepa.inference.probes import ResidentProbes
 from tapjepa.inference.saved import SavedModel
-from tapjepa.inference.session import CLIPS_FOR_EACH_RELOAD, Onlooker, Session
+from tapjepa.inference.session import Onlooker, Session
 from tapjepa.inference.threads import only_latest, read_ahead
 from tapjepa.inference.times import Schedule, Times, times_of
 
 MAX_TIMES = 20_000
 CLIPS_READ_AHEAD = 2
+CLIPS_FOR_EACH_RELOAD = 64
 SECONDS_BETWEEN_NOTICES = 5
 
 Video = str | Path | BinaryIO | np.ndarray
@@ -57,7 +59,7 @@ class Model:
         decode_timeout: float = DECODE_TIMEOUT_SECONDS,
     ) -> None:
         self._decode_timeout = decode_timeout
-        self._document = document = saved.document
+        self._saved, document = saved, saved.document
         chosen, recipe = choose_device(device), document.recipe
         self._probes = ResidentProbes(saved, chosen)
         precision = document.fingerprint["backbone.precision"]
@@ -79,11 +81,11 @@ class Model:
             "Give those weights with --checkpoint.",
         )
         _ = backbone.networks
-        self._window = recipe.window
+        self._window, self.gap_seconds = recipe.window, recipe.clip.gap
         self._tokenizer = Tokenizer(backbone, document.layout, self._window)
         self._cutter = Cutter(self._window, recipe.clip.resolution, may_flip=False)
         self._ranker = Ranker(self._probes.objective, saved.history)
-        self._scan = next((run.recipe.scan for run in document.runs if run.recognises), None)
+        self._scan = document.scan
         self._latest: tuple[object, Footage] | None = None
 
     def predict(
@@ -97,14 +99,20 @@ class Model:
         fps: float | None = None,
         balanced: bool = False,
         top: int = 5,
+        false_alarms: float | None = None,
     ) -> list[Prediction]:
         """The best classes for an action that starts at each time.
 
         `video` is a path, an open binary file, or uint8 frames [T, H, W, 3] at `fps`. With frames
-        and no times, the action is the one after the last frame.
+        and no times, the action is the one after the last frame. `false_alarms` is how many a
+        minute a continuous model's alerts may have.
         """
         times = times_of(every, start, stop)
-        return list(self.answers(video, at, times, fps=fps, balanced=balanced, top=top))
+        return list(
+            self.answers(
+                video, at, times, fps=fps, balanced=balanced, top=top, false_alarms=false_alarms
+            )
+        )
 
     def watch(
         self,
@@ -116,14 +124,16 @@ class Model:
         live: bool = False,
         balanced: bool = False,
         top: int = 5,
+        false_alarms: float | None = None,
     ) -> Iterator[Prediction]:
         """A prediction every so many seconds, from (seconds, uint8 [H, W, 3]) as they come.
 
         Each is given once its cut-off has passed. With `live`, the frames are read in a thread, and
         predictions are skipped where that is the only way to keep up.
         """
-        session = self._session(balanced, top, None)
-        schedule = Schedule([], Times(every, start, stop), self._window, self._scan)
+        times = Times(every, start, stop)
+        session = self._session(times, balanced, top, false_alarms, None)
+        schedule = Schedule([], times, self._window, self._scan)
         clips = self._collected(array_frames(frames), schedule)
         return self._from_stream(clips, schedule, live, session)
 
@@ -137,10 +147,11 @@ class Model:
         live: bool = False,
         balanced: bool = False,
         top: int = 5,
+        false_alarms: float | None = None,
         onlooker: Onlooker | None = None,
     ) -> Iterator[Prediction]:
         """What `predict` returns, each prediction as soon as it is ready."""
-        session = self._session(balanced, top, onlooker)
+        session = self._session(times, balanced, top, false_alarms, onlooker)
         starts = [start_ns(seconds, self._window) for seconds in np.atleast_1d(at).tolist()]
         schedule = Schedule(starts, times, self._window, self._scan)
         if isinstance(video, str | Path) and not (live or is_stream(video)):
@@ -163,8 +174,16 @@ class Model:
                 self._collected(frames, schedule), schedule, False, session
             )
 
-    def _session(self, balanced: bool, top: int, onlooker: Onlooker | None) -> Session:
-        parts = self._document, self._tokenizer, self._probes, self._ranker
+    def _session(
+        self,
+        times: Times | None,
+        balanced: bool,
+        top: int,
+        false_alarms: float | None,
+        onlooker: Onlooker | None,
+    ) -> Session:
+        lookout = lookout_for(self._saved, false_alarms, to_ns(times.every) if times else None)
+        parts = self._saved.document, self._tokenizer, self._probes, self._ranker, lookout
         return Session(*parts, balanced, top, onlooker)
 
     def _from_file(
@@ -199,7 +218,7 @@ class Model:
         """Probes that do not fit in memory are read from disk once for many clips."""
         size = 1 if self._probes.all_fit else CLIPS_FOR_EACH_RELOAD
         while batch := list(islice(clips, size)):
-            yield from session.in_order(batch, [clip.key for clip in batch])
+            yield from session.answers(batch)
 
     def _footage(self, path: Path, fps: float | None) -> Footage:
         """The latest video stays open, so that another time in it costs no new look at the file."""
@@ -229,7 +248,8 @@ class Model:
         starts, times = schedule.starts_ns, schedule.times
         if bool(starts) == bool(times) or (starts and live):
             raise TapJepaError("A stream takes either --at or --every, and --live needs --every.")
-        answers = _by_row(session.one_by_one(_keeping_up(clips) if live else clips), len(starts))
+        taken = _keeping_up(clips) if live else clips
+        answers = _by_row((one for clip in taken for one in session.answers([clip])), len(starts))
         if times:
             yield from answers
         elif len(found := list(answers)) == len(starts):
@@ -270,7 +290,7 @@ def _keeping_up(clips: Iterable[Clip[ClipId]]) -> Iterator[Clip[ClipId]]:
         nonlocal told, told_at
         if skipped != told:
             told, told_at = dict(skipped), time.monotonic()
-            scans = f" and {told['scan']:,} clips of history" if told["scan"] else ""
+            scans = f" and {told['scan']:,} clips of the scan" if told["scan"] else ""
             say(f"Skipped {told['evaluation']:,} predictions{scans} so far, to keep up.")
 
     for clip in only_latest(clips, lambda clip: clip.key.view.kind, count):

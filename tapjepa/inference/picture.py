@@ -1,6 +1,7 @@
 """Pictures of predictions: with their frames, like the paper's figures 2 and 3; or over time."""
 
 import textwrap
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,21 +13,35 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.font_manager import findfont, get_font
 
-from tapjepa.core.data.labels import FieldName
+from tapjepa.core.errors import first_few
+from tapjepa.core.system.console import say
 from tapjepa.core.system.files import replacing
 from tapjepa.extract.video.augment import Pixels
 from tapjepa.fuse.memory import describe_remembered
-from tapjepa.inference.answers import Prediction
+from tapjepa.inference.answers import ContinuousPrediction, Prediction
 from tapjepa.report.charts import ACCENT, STYLE
 
 FRAMES, GUESSES, NAME_CHARACTERS = 6, 5, 24
 TIMELINE_CLASSES = 12
+FONT = "DejaVu Sans"
+ALERT = "#b3261e"
+
+
+def note_missing_letters(predictions: Sequence[Prediction]) -> None:
+    """Say once if some class names have letters that the font lacks."""
+    drawn = get_font(findfont(FONT)).get_charmap()
+    names = {guess.name for one in predictions for some in one.guesses.values() for guess in some}
+    if lacking := sorted(n for n in names if not all(ord(c) in drawn or c.isspace() for c in n)):
+        say(f"The font lacks letters of {first_few(lacking, most=3)}, which are drawn as boxes.")
 
 
 @contextmanager
 def _figure(path: Path, height: float) -> Iterator[Figure]:
-    with rc_context(STYLE), replacing(path) as file:
+    with rc_context(STYLE), warnings.catch_warnings(), replacing(path) as file:
+        # `note_missing_letters` says this once.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         yield (figure := Figure(figsize=(9, height), layout="constrained"))
         kind = path.suffix[1:].lower()
         figure.savefig(file, format=kind, dpi=120, bbox_inches="tight", pad_inches=0.15)
@@ -41,7 +56,7 @@ def draw_predictions(rows: Sequence[tuple[Prediction, Pixels]], path: Path) -> N
 
 
 def _draw_one(panel: SubFigure, prediction: Prediction, pixels: Pixels) -> None:
-    panel.suptitle(f"What starts at {prediction.at:g} s? The model saw:", fontweight="bold")
+    panel.suptitle(f"If an action starts at {prediction.at:g} s, which? It saw:", fontweight="bold")
     above, below = panel.subfigures(2, squeeze=False, height_ratios=(1.15, 1))[:, 0]
     shown = np.linspace(0, len(pixels) - 1, min(FRAMES, len(pixels))).round().astype(int)
     for axes, frame in zip(above.subplots(1, len(shown)), shown, strict=True):
@@ -65,17 +80,29 @@ def _draw_one(panel: SubFigure, prediction: Prediction, pixels: Pixels) -> None:
 
 
 def draw_timeline(predictions: Sequence[Prediction], path: Path) -> None:
-    """For each field, the probability over time of the classes that were predicted most."""
+    """Over time, the probabilities of the classes that were predicted most; and any alerts."""
     in_time = sorted({one.at: one for one in predictions}.values(), key=lambda one: one.at)
-    fields = list(in_time[0].guesses)
-    with _figure(path, 0.6 + 2.5 * len(fields)) as figure:
-        charts = figure.subplots(len(fields), sharex=True, squeeze=False)[:, 0]
-        meshes = [_draw_field(axes, in_time, f) for axes, f in zip(charts, fields, strict=True)]
-        charts[-1].set_xlabel("When the action would start (s)")
-        figure.colorbar(meshes[0], ax=list(charts), label="Probability", aspect=15 * len(fields))
+    continuous = [one for one in in_time if isinstance(one, ContinuousPrediction)]
+    fields = ["now", "next", "action"] if continuous else list(in_time[0].guesses)
+    heights = [2.5] * len(fields) + [1.4] * bool(continuous)
+    with _figure(path, 0.6 + sum(heights)) as figure:
+        grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
+        charts = list(grid[:, 0])
+        meshes = [_draw_field(axes, in_time, f) for axes, f in zip(charts, fields, strict=False)]
+        if continuous:
+            _draw_alerts(charts[-1], continuous)
+        charts[-1].set_xlabel("When an action would start, one gap after the last frame seen (s)")
+        figure.colorbar(meshes[0], ax=charts, label="Probability", aspect=15 * len(fields))
 
 
-def _draw_field(axes: Axes, predictions: Sequence[Prediction], field: FieldName) -> ScalarMappable:
+def _draw_alerts(axes: Axes, predictions: Sequence[ContinuousPrediction]) -> None:
+    axes.plot([p.at for p in predictions], [p.starts_soon for p in predictions], color=ACCENT)
+    alerts = [one for one in predictions if one.alert]
+    axes.scatter([p.at for p in alerts], [p.starts_soon for p in alerts], color=ALERT, zorder=3)
+    axes.set(title="Starts soon, with each alert in red", ylim=(0, 1.08))
+
+
+def _draw_field(axes: Axes, predictions: Sequence[Prediction], field: str) -> ScalarMappable:
     chances = [{g.name: g.probability for g in one.guesses[field]} for one in predictions]
     totals: dict[str, float] = defaultdict(float)
     for name, probability in (pair for some in chances for pair in some.items()):

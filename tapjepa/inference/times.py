@@ -102,12 +102,16 @@ def clips_needed(
     first_frame_ns: int,
     breaks: Breaks | None = None,
 ) -> Iterator[ClipId]:
-    """For each row and rising start, the scan that it may use and then its own clip."""
+    """For each row and rising start, the scan that it may use and then its own clip.
+
+    A point of the scan that has the very cut-off of a row needs no clip beside the row's.
+    """
     grid = _multiples(scan.number, first_frame_ns, breaks or Breaks()) if scan else iter(())
     cutoff = next(grid, None)
     for row, start_ns in starts_ns:
         while scan and cutoff is not None and cutoff <= start_ns - window.gap_ns:
-            name = f"the scan at {format_seconds(cutoff)} s"
-            yield ClipId(scan, 0, name, "", cutoff + window.gap_ns)
+            if cutoff + window.gap_ns < start_ns:
+                name = f"the scan at {format_seconds(cutoff)} s"
+                yield ClipId(scan, 0, name, "", cutoff + window.gap_ns)
             cutoff = next(grid, None)
         yield ClipId(EVALUATION, row, f"the clip for {format_seconds(start_ns)} s", "", start_ns)

@@ -53,6 +53,17 @@ def by_epoch(title: str, curves: Mapping[int, Sequence[float | None]], fused: ra
     return svg.getvalue()
 
 
+def starts_caught(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
+    """For a model and then its baseline: false alarms a minute, and the starts caught at each."""
+    labels = {"xlabel": "False alarms a minute", "ylabel": "Starts caught (%)"}
+    with _chart(svg := io.BytesIO(), title="Alerts", **labels) as axes:
+        for (name, points), colour in zip(curves.items(), (ACCENT, MUTED), strict=True):
+            axes.plot(*points, label=name, color=colour, marker="o")
+        axes.set(xlim=(0, None), ylim=(0, 105))
+        axes.legend(fontsize=9)
+    return svg.getvalue()
+
+
 def recall_by_frequency(
     field: FieldName, classes: Classes, labels: Ints, rankings: Mapping[str, Mask]
 ) -> bytes:

@@ -14,13 +14,20 @@ from tapjepa.core.errors import TapJepaError
 from tapjepa.core.recipe import FusionSettings, Recipe
 from tapjepa.core.scoring.metrics import class_mean, leading_metric, subset_figures
 from tapjepa.core.store.replicas import EpochEntry
-from tapjepa.core.store.runs import Run
+from tapjepa.core.store.runs import HOLDOUT, TEST, Run
 from tapjepa.core.system.files import write_bytes
 from tapjepa.fuse.confusion import confusions
+from tapjepa.fuse.continuous.figures import (
+    ASKED_RATES,
+    NO_VIDEO,
+    Outcomes,
+    measures,
+    unseen_outcomes,
+)
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection
 from tapjepa.fuse.results import METRIC_NAMES, Metric, MetricFigures, Results
-from tapjepa.fuse.summary import BALANCED, PAPER, Summary, Table, against_baseline
+from tapjepa.fuse.summary import BALANCED, MODEL, PAPER, Summary, Table, against_baseline
 from tapjepa.report import charts
 from tapjepa.report.examples import choose_examples
 
@@ -52,15 +59,26 @@ def write_report(fusion: Fusion, out: Path, data_roots: Sequence[Path]) -> None:
     }
     if len(fusion.held_out):
         content |= _held_out_results(Summary(fusion), data_roots)
+    if selection.is_continuous:
+        content |= _continuous_content(*unseen_outcomes([selection], HOLDOUT))
     _render("run.html", content, out)
 
 
 def write_results_report(
-    title: str, results: Results, baseline: Results, space: LabelSpace, out: Path
+    title: str,
+    folds: Sequence[Run],
+    results: Results,
+    baseline: Results,
+    space: LabelSpace,
+    out: Path,
 ) -> None:
-    """Write a page of held-out results alone. `baseline` is that of frequency, on the same rows."""
+    """Write the page of a cross-validation. `baseline` is that of frequency, on the same rows."""
     _require_html(out)
-    _render("results.html", {"title": title} | _results_content(results, baseline, space), out)
+    content = {"title": title} | _results_content(results, baseline, space)
+    if folds[0].recipe.continuous.enabled:
+        selections = [Selection.of(run, run.recipe.fusion) for run in folds]
+        content |= _continuous_content(*unseen_outcomes(selections, TEST))
+    _render("results.html", content, out)
 
 
 def _require_html(out: Path) -> None:
@@ -107,6 +125,21 @@ def _results_content(results: Results, baseline: Results, space: LabelSpace) -> 
         "participants": _by_participant(results, metric),
         "confusions": confusions(results, space),
     }
+
+
+def _continuous_content(model: Outcomes, baseline: Outcomes) -> dict[str, Any]:
+    if not len(model["video"]):
+        return {}
+    columns = {MODEL.capitalize(): measures(model), NO_VIDEO.capitalize(): measures(baseline)}
+    curves = {
+        name: [
+            [found[f"{key}_at_{rate:g}"] for rate in ASKED_RATES]
+            for key in ("false_alarms", "caught")
+        ]
+        for name, some in columns.items()
+        if (found := {measure.key: measure.figure.value for measure in some})
+    }
+    return {"continuous": columns, "alerts_chart": charts.starts_caught(curves)}
 
 
 def _held_out_results(summary: Summary, data_roots: Sequence[Path]) -> dict[str, Any]:

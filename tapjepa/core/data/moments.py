@@ -20,7 +20,7 @@ WAIT_BINS = 10
 def wait_bins(wait_ns: Ints, horizon_ns: int) -> Ints:
     """The bin of each positive wait. A bin includes its upper edge."""
     bins = (np.minimum(wait_ns, 2 * horizon_ns) * WAIT_BINS - 1) // horizon_ns
-    return np.minimum(bins, WAIT_BINS)
+    return np.asarray(np.minimum(bins, WAIT_BINS))
 
 
 @dataclass(frozen=True)
