@@ -51,7 +51,7 @@ def frames_of(order: Order[int], rate: Fraction | float) -> list[int]:
     return [int(instant * rate / SECOND_NS) for instant in order.instants_ns]
 
 
-def ours(source: Source, orders: Orders, use_decord: bool = True) -> None:
+def ours(source: Source, orders: Orders, use_decord: bool = False) -> None:
     """Through a worker process, with its start-up and the clips' transfer."""
     task = Task("loop", partial(cut_clips, source, orders, use_decord))
     assert sum(isinstance(clip, Clip) for clip in run_tasks([task], workers=1)) == len(orders)
@@ -207,12 +207,12 @@ def decord_beside_pyav(setup: Setup) -> Iterator[Row]:
     """Our reader with decord and without, on the copies that decord may read."""
     for height in (256, 720):
         source = Source("loop", looped_video(setup, SECONDS, height), "video")
-        assert isinstance(source.open(lambda: None), DecordReader)
+        assert isinstance(source.open(lambda: None, use_decord=True), DecordReader)
         for draws in (0, 4):
             orders = make_orders(draws)
-            decord = cpu_seconds(partial(ours, source), orders)
-            pyav = cpu_seconds(partial(ours, source, use_decord=False), orders)
-            yield _row(f"{height}p", draws, "ours with PyAV in place of decord", pyav, decord)
+            decord = cpu_seconds(partial(ours, source, use_decord=True), orders)
+            pyav = cpu_seconds(partial(ours, source), orders)
+            yield _row(f"{height}p", draws, "ours with --decord", decord, pyav)
 
 
 def measure(setup: Setup) -> list[Row]:

@@ -44,7 +44,7 @@ class Footage:
         with naming(path):
             if source.kind == "video":
                 watchdog.call(partial(source.require_whole, watchdog.beat))
-            self._reader = watchdog.call(partial(source.open, watchdog.beat, use_decord=False))
+            self._reader = watchdog.call(partial(source.open, watchdog.beat))
         timeline = self._reader.timeline
         self.end_seconds, self.first_frame_ns = timeline.end_seconds, timeline.first_frame_ns
 
@@ -98,7 +98,7 @@ def jpeg_stills(source: Source, instants_ns: Sequence[int]) -> list[bytes]:
 
 
 def _stills(source: Source, instants_ns: Sequence[int], beat: Heartbeat) -> Iterator[bytes]:
-    reader = source.open(beat, use_decord=False, until_ns=instants_ns[-1])
+    reader = source.open(beat, until_ns=instants_ns[-1])
     end_ns = reader.timeline.end_ns
     frames = reader.timeline.pick([min(instant, end_ns) for instant in instants_ns]).frames
     distinct = sorted(set(frames))

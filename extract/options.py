@@ -16,7 +16,7 @@ class Options:
     device: str = "auto"
     workers: int | None = None
     compiled: bool | None = None
-    use_decord: bool = True
+    use_decord: bool = False
     timeout_seconds: float = DECODE_TIMEOUT_SECONDS
     shard: Rank = WHOLE_JOB
     present_only: bool = False

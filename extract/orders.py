@@ -16,7 +16,7 @@ class Cutter:
     window: Window
     resolution: int
     may_flip: bool
-    use_decord: bool = True
+    use_decord: bool = False
 
     def cut(
         self, source: Source, clips: Sequence[ClipId], beat: Heartbeat

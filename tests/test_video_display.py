@@ -146,4 +146,4 @@ def test_the_choice_of_a_source_says_whether_it_is_hdr(tmp_path, encoding, is_hd
 def test_hdr_is_kept_from_decord(tmp_path, curve):
     x264(slots=range(8), tags={"color_trc": curve}).write(path := tmp_path / "v.mp4")
     source = Source("v", path, "video")
-    assert type(source.open(idle)) is type(source.open(idle, use_decord=False))
+    assert type(source.open(idle, use_decord=True)) is type(source.open(idle))

@@ -45,10 +45,11 @@ class Source:
     """Known once `first_whole` has chosen this source."""
 
     def open(
-        self, beat: Heartbeat, use_decord: bool = True, until_ns: int | None = None
+        self, beat: Heartbeat, use_decord: bool = False, until_ns: int | None = None
     ) -> FrameReader:
         """The fastest reader that is proved to give the frames of a plain decode.
 
+        decord gives the same frames more slowly, so it is used only on request.
         If nothing after `until_ns` will be asked for, the timeline may stop shortly after it.
         """
         if self.kind != "video":
