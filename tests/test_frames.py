@@ -20,6 +20,7 @@ from tapjepa.extract.video.sources import Source
 from tests import videos
 from tests.cutting import SIX_SECONDS, STARTS, cut, due
 from tests.encodings import Encoding, x264, x265
+from tests.toys import cli
 from tests.videos import idle, number_in, steady, write_video
 
 RATES = [Fraction(30000, 1001), Fraction(48000, 1001), 50, Fraction(60000, 1001), 90]
@@ -228,7 +229,8 @@ def test_decord_reads_plain_files_with_pyavs_pixels(tmp_path, monkeypatch):
     pytest.importorskip("decord")
     source = Source("v", write_video(tmp_path / "v.mp4", steady(50, 5)), "video")
     monkeypatch.setattr(decord_reader, "BURST_BYTES", 100_000)
-    reader, frames = source.open(idle), [0, 1, 5, 23, 24, 25, 26, 27, 28, 29, 140, 249]
+    reader = source.open(idle, use_decord=True)
+    frames = [0, 1, 5, 23, 24, 25, 26, 27, 28, 29, 140, 249]
     assert isinstance(reader, DecordReader)
     assert np.array_equal(list(reader.read(frames)), list(reader.fallback.read(frames)))
     assert reader.trusted
@@ -242,8 +244,22 @@ def test_decord_reads_plain_files_with_pyavs_pixels(tmp_path, monkeypatch):
 def test_b_frames_that_decord_would_seek_past_are_kept_from_it(tmp_path, options):
     x264("bframes=3:b-adapt=0:keyint=5:min-keyint=5", **options).write(path := tmp_path / "v.mp4")
     frames = list(range(0, 60, 3))
-    images = Source("v", path, "video").open(idle).read(frames)
+    images = Source("v", path, "video").open(idle, use_decord=True).read(frames)
     assert [number_in(evaluation_pixels(image, 112)) for image in images] == frames
+
+
+@pytest.mark.parametrize("flags", [[], ["--decord"]])
+def test_extract_uses_decord_only_on_request_and_stores_the_same_bytes(
+    extracted, fresh, monkeypatch, flags
+):
+    pytest.importorskip("decord")
+    readers, read = [], DecordReader.read
+    monkeypatch.setattr(
+        DecordReader, "read", lambda *given: readers.append(given[0]) or read(*given)
+    )
+    cli(*fresh.extract(), *flags)
+    assert any(reader.trusted for reader in readers) == bool(flags)
+    assert fresh.chunks() == extracted.chunks()
 
 
 def test_pyav_serves_when_decord_is_absent(tmp_path, monkeypatch):

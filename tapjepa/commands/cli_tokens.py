@@ -139,8 +139,8 @@ def extract(
     workers: flags.Workers = None,
     compiled: flags.Compile = None,
     use_decord: Annotated[
-        bool, Option("--decord/--no-decord", help="Use decord where it suits, or only PyAV.")
-    ] = True,
+        bool, Option("--decord/--no-decord", help="Use decord where it suits. PyAV is faster.")
+    ] = False,
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Run the backbone over every clip and store its tokens. Resumes."""
