@@ -8,6 +8,7 @@ import time
 from fractions import Fraction
 from itertools import pairwise
 
+import av
 import numpy as np
 import pytest
 
@@ -132,6 +133,18 @@ def test_damage_blinds_the_model_until_the_next_keyframe(model, tmp_path, capsys
     notices = capsys.readouterr().err
     assert notices.count(f"blind from {(lost - 1) / 10:.3f} s") == (2 if lost else 0)
     assert notices.count("sees again at 15.000 s") == (2 if lost else 0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lost_transport_packet_blinds_the_model_though_the_decoder_misses_it(
+    model, tmp_path, seed
+):
+    path = recording(tmp_path / "v.ts", range(60), keyframe_every=50)
+    with av.open(path) as container:
+        positions = [packet.pos for packet in container.demux(video=0)]
+    content, lost = path.read_bytes(), positions[random.Random(seed).randint(13, 18)]
+    path.write_bytes(content[:lost] + content[lost + 188 :])
+    assert starts(from_file_and_pipe(model, path, every=1)) == [1, 2, 3, 6]
 
 
 def test_a_named_time_in_a_blind_stretch_has_true_frame_times_or_is_refused(model, tmp_path):

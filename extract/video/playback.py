@@ -15,6 +15,8 @@ from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat
 
 PLACEHOLDER_BYTES = 16
 """An MPEG-4 packet up to this size only says that nothing has changed."""
+LOSS_FLAG_LEAD = 2
+"""FFmpeg flags a break in MPEG-TS's counter this many packets before the first one after it."""
 
 
 class Played(NamedTuple):
@@ -59,9 +61,12 @@ class Playback:
         decoder, parser = Decoder(stream), unit_parser(stream)
         is_mpeg4 = stream.codec_context.name == "mpeg4"
         keyframe, first_keyframe = None, None
+        has_counter, after_loss = self._video.format_name == "mpegts", set()
         for number, packet in enumerate(self._video.packets()):
             self._beat()
             self._clock.see(packet)
+            if has_counter and packet.is_corrupt:
+                after_loss.add(number + LOSS_FLAG_LEAD)
             is_disposable = parser and parser.promise(memoryview(packet)).is_disposable
             if packet.is_keyframe or (number == 0 and self._is_indexed_as_keyframe(packet)):
                 keyframe = packet
@@ -75,6 +80,10 @@ class Playback:
             if keyframe is None:
                 # Some decoders would draw it on grey.
                 continue
+            # A decoder often misses a loss. Before a keyframe, the break may be only a join.
+            if number in after_loss and not packet.is_keyframe:
+                damage.add_fault(number)
+            after_loss.discard(number)
             # In an open group, such a picture refers to what precedes its keyframe.
             is_leading = _is_shown_before(packet, keyframe)
             if is_disposable or (is_leading and damage.is_unhealed):
