@@ -14,7 +14,7 @@ from tapjepa.core.system.processes import reuse_freed_memory
 SPEED = ["backbone", "decoding", "training", "stream"]
 LONG = ["fast", "int8", "rerun", "edits", "projection", "extraction", "commands", "scaling", "live"]
 LONG += ["history", "fusion", "salads", "study"]
-LONG += ["sizes", "probes", "deep", "simulation"]
+LONG += ["sizes", "probes", "deep", "simulation", "continuous"]
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def suturing(setup: Setup) -> Dataset:
             for first, last, gesture in map(str.split, path.read_text().splitlines()):
                 times = [f"{int(frame) / 30:.3f}" for frame in (first, last)]
                 rows.append([f"{path.stem}_capture1", *times, gesture, path.stem[-4]])
-    return Dataset("suturing", setup.jigsaws, _annotations(setup, "suturing", rows), ["C", "F"])
+    return Dataset("suturing", setup.jigsaws, written(setup, "suturing", rows), ["C", "F"])
 
 
 def gtea(setup: Setup) -> Dataset:
@@ -46,10 +46,10 @@ def gtea(setup: Setup) -> Dataset:
     for video in videos:
         labels = next(setup.gtea.rglob(f"{video}.txt")).read_text().split()[::GTEA_FPS]
         rows += [[video, n, n + 1, labels[n], video] for n in range(2, len(labels))]
-    return Dataset("GTEA", setup.gtea, _annotations(setup, "gtea", rows), videos[1::2])
+    return Dataset("GTEA", setup.gtea, written(setup, "gtea", rows), videos[1::2])
 
 
-def _annotations(setup: Setup, name: str, rows: list[list[object]]) -> Annotations:
+def written(setup: Setup, name: str, rows: list[list[object]]) -> Annotations:
     folder = setup.scratch / name / "annotations"
     folder.mkdir(parents=True, exist_ok=True)
     header = ["video", "start", "stop", "label", "participant"]

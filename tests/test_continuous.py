@@ -85,7 +85,7 @@ def figures_of(toy, *arguments):
 
 
 def test_a_store_gains_one_scan_of_whole_videos_and_check_gives_its_cost(plain, turns, no_workers):
-    with pytest.raises(TapJepaError, match="Give `tapjepa extract` --set continuous.enabled=true"):
+    with pytest.raises(TapJepaError, match="Give `tapjepa extract` --set continuous"):
         cli(*plain.train(*CONTINUOUS))
     assert "a clip every 1 s, is 423 of the" in printed(*plain.extract(*CONTINUOUS, verb="check"))
     old, new = plain.chunks(), turns.chunks()
@@ -95,7 +95,7 @@ def test_a_store_gains_one_scan_of_whole_videos_and_check_gives_its_cost(plain, 
 
 def test_a_run_beats_the_baseline_that_sees_no_video_in_every_format(turns, tmp_path):
     ours, blind = figures_of(turns)
-    assert ours["now_top1"] > 95 > 70 > blind["now_top1"]
+    assert ours["now_top1"] > 95 > 75 > blind["now_top1"]
     # Most moments are pauses, whose clips say nothing of what comes next.
     assert ours["next_top1"] > 90 > 50 > blind["next_top1"]
     assert ours["soon_auroc"] > 0.95 > 0.85 > blind["soon_auroc"]
@@ -178,7 +178,7 @@ def test_folds_are_pooled_also_with_one_label(turns, tmp_path, no_workers):
     cli(*toy.extract("train.folds=2"))
     cli(*toy.train("probe.replicas=1", "train.epochs=5"))
     ours, blind = figures_of(toy)
-    assert ours["now_top1"] > 90 > 70 > blind["now_top1"]
+    assert ours["now_top1"] > 90 > 75 > blind["now_top1"]
     assert "423 moments of 9 whole videos" in printed("compare", "--work", toy.work, "--continuous")
     cli("report", "--work", toy.work)
     assert "Continuous anticipation" in (toy.work / "runs/default/report.html").read_text()

@@ -6,33 +6,38 @@ from pathlib import Path
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.request import Request
+from tapjepa.core.store.runs import TEST
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import say
 from tapjepa.demo.dataset import render_dataset
-from tapjepa.demo.video import SCENE_SECONDS
 from tapjepa.extract.options import Options
 from tapjepa.extract.run import extract
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.submission import write_submission
 from tapjepa.fuse.summary import Summary
+from tapjepa.inference.prediction import predict
 from tapjepa.probe import train as training
 from tapjepa.report.page import write_report
 
 NOTICE = "The demo's data is rendered, not filmed. Its figures say nothing of accuracy on EK-100."
 SETTINGS = {
-    # Clips smaller than the `demo` recipe's, so that two cores without bf16 take minutes.
+    # Smaller clips than the `demo` recipe's, and the backbone of `fast`, so
+    # that two cores without bf16 take minutes.
     "clip.frames": 4,
     "clip.fps": 4,
     "clip.resolution": 64,
+    "backbone.depth": 0.67,
+    "backbone.predictor": False,
+    "backbone.products": "auto",
     "history.enabled": True,
-    "history.stride": SCENE_SECONDS,
+    "continuous.enabled": True,
     "probe.replicas": 4,
     "train.holdout": 1,
 }
 
 
 def demo(folder: Path, sets: Sequence[str], device: str) -> None:
-    """Render a dataset, extract it, train, submit and report. A second call resumes."""
+    """Render a dataset, extract it, train, submit, report and predict. A second call resumes."""
     say(NOTICE)
     data, root = folder / "data", folder / "work"
     recipe = Work.open(root).recipe if Work.exists(root) else load_recipe("demo").updated(SETTINGS)
@@ -47,4 +52,12 @@ def demo(folder: Path, sets: Sequence[str], device: str) -> None:
     submission, report = run.folder / "submission.zip", run.folder / "report.html"
     write_submission(fusion, "test", submission)
     write_report(fusion, report, [data])
-    print(f"\n{Summary(fusion)}\n\n{NOTICE}\nReport: {report}\nSubmission: {submission}")
+    print(f"\n{Summary(fusion)}\n\n{NOTICE}")
+    if fusion.continuous:
+        video = next(data.rglob(f"{run.table(TEST).video_ids[0]}.MP4"))
+        overlay, timeline = folder / "overlay.mp4", folder / "timeline.png"
+        predict(
+            video, every=1, stop=30, work=root, overlay=overlay, timeline=timeline, device=device
+        )
+        print(f"An unseen video with its predictions: {overlay} and {timeline}")
+    print(f"Report: {report}\nSubmission: {submission}")
