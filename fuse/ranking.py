@@ -40,6 +40,5 @@ class Ranker:
             log_p = self._history.rerank(log_p, recalled, weights)
             plain = np.exp(log_p)
         balanced = self._balancer.scores(log_p, starting_balances(settings, classes))
-        lacks_clip = np.isnan(fused[:, :1])
         kinds = (plain, balanced, np.exp(log_p))
-        return Ranking(*(np.where(lacks_clip, classes.priors, scores) for scores in kinds))
+        return Ranking(*(classes.or_priors(scores, fused) for scores in kinds))

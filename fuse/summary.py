@@ -140,4 +140,4 @@ def _as_text(table: Table) -> str:
 
 
 def _best_labels(fused: Floats, classes: Classes) -> Labels:
-    return top_labels(np.where(np.isnan(fused[:, :1]), classes.priors, fused), classes)
+    return top_labels(classes.or_priors(fused), classes)

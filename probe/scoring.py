@@ -114,7 +114,7 @@ class Scorer:
         if not len(rows):
             return {}
         actions, scores = scored.take(rows), logits[rows] + self.runner.objective.offset()
-        top = top_labels(np.where(np.isnan(scores[:, :1]), classes.priors, scores), classes)
+        top = top_labels(classes.or_priors(scores), classes)
         in_five, first = hits_of(top, actions), hits_of(top, actions, among=1)
         return {
             "mt5r": {f: class_mean(in_five[f], labels) for f, labels in actions.labels.items()},

@@ -49,11 +49,9 @@ def _hits(run: Run, replicas: Collection[int]) -> tuple[np.ndarray, np.ndarray, 
     rows = np.flatnonzero(~table.in_videos(run.videos_also_trained_on))
     true = classes.columns("action", table.labels["action"][rows])
     most_frequent = classes.counts["action"].argmax()
-    offset = objective_for(run.recipe.train.loss, classes).offset()[span]
+    offset = objective_for(run.recipe.train.loss, classes).offset()
     hits = []
     for replica in replicas:
-        logits = (
-            run.scores(replica, run.recipe.train.epoch_count, part).read(rows)[:, span] + offset
-        )
-        hits.append(np.where(np.isnan(logits[:, 0]), most_frequent, logits.argmax(axis=1)) == true)
+        logits = run.scores(replica, run.recipe.train.epoch_count, part).read(rows) + offset
+        hits.append(classes.or_priors(logits)[:, span].argmax(axis=1) == true)
     return np.mean(hits, axis=0), true == most_frequent, table.take(rows).video_ids

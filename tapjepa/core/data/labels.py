@@ -185,6 +185,14 @@ class Classes:
         """The fields' priors side by side, as scores are."""
         return np.concatenate([self.prior(field) for field in self.fields])
 
+    def or_priors(self, scores: Floats, unscored: Floats | None = None) -> Floats:
+        """Scores [clip, class], with the priors for each action that has no clip.
+
+        Those are the rows that are NaN in `unscored`, or else in the scores themselves.
+        """
+        marks = scores if unscored is None else unscored
+        return np.where(np.isnan(marks[:, :1]), self.priors, scores)
+
     def columns(self, field: FieldName, labels: Ints) -> Ints:
         """Each label's column within its field, or -1 for a label that has none."""
         known = self.labels[field]
