@@ -11,7 +11,8 @@ from benchmarks.extraction import TINY, TINY_HEADS, save_checkpoint
 from benchmarks.harness import Cost, Row, Setup, command_cost
 from benchmarks.recogniser import recogniser_work
 from tapjepa.core.scoring.objectives import focal_logit
-from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run
+from tapjepa.core.store.new_run import describe_run
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 from tapjepa.demo.dataset import render_dataset
@@ -21,25 +22,26 @@ COMPARED_RUNS = 10
 
 
 def random_run(
-    work: Work, name: str, holdout: float, parts: list[Part], history: bool = False
+    work: Work, name: str, holdout: float, parts: list[Part], scan_for: str = ""
 ) -> None:
     """The default 8 replicas and 9 fused epochs, with noise around the prior for logits."""
     if Run.exists(folder := work.run_folder(name)):
         return
-    recipe = work.recipe.updated(FULL_SIZE | {"train.holdout": holdout, "history.enabled": history})
+    recipe = work.recipe.updated(FULL_SIZE | {"train.holdout": holdout})
+    recipe = recipe.updated(
+        {f"{use}.enabled": use == scan_for for use in ("history", "continuous")}
+    )
     run, rng = (
         describe_run(work, TokenStore(work), folder, recipe, []),
         np.random.default_rng(list(name.encode())),
     )
-    for part in parts + [Part(part.rows, recipe.scan) for part in parts if history]:
+    for part in parts + [Part(part.rows, recipe.scan) for part in parts if scan_for]:
         is_scan, rows, origin = (
             part.view.kind == "scan",
             len(run.table(part)),
             run.origin_of(part),
         )
-        centre = (
-            np.log(run.classes.annotated.priors) if is_scan else focal_logit(run.classes.priors)
-        )
+        centre = run.outputs.scan_bias() if is_scan else focal_logit(run.classes.priors)
         logits = (centre + rng.standard_normal((rows + 100, len(centre)), "f4") / 2).astype("f2")
         for replica in run.replicas:
             for epoch in run.fused_epochs[-1:] if is_scan else run.fused_epochs:
@@ -84,11 +86,13 @@ def small(setup: Setup, folder: Path) -> dict[str, Cost]:
     sets = [*TINY_HEADS, f"backbone.checkpoint={save_checkpoint(TINY, folder / 'tiny.pt')}"]
     annotations, video = f"--annotations={data / 'annotations'}", next(data.rglob("*.MP4"))
     inputs = [f"--data={data}", annotations, work, "--recipe=demo", *(f"--set={s}" for s in sets)]
+    every = ["predict", video, "--every=1", f"--model={folder / 'model'}"]
     written = folder / "work/runs/default/validation.zip"
     lines = {
         "--help": ["--help"],
         "check": ["check", *inputs],
-        "extract": ["extract", *inputs],
+        "pilot": ["pilot", *(flag for flag in inputs if flag != work)],
+        "extract": ["extract", *inputs, "--set=continuous.enabled=true"],
         "verify": ["verify", work],
         "compact": ["compact", work, f"--out={folder / 'compact'}", "--set=cache.max_tokens=24"],
         "train-probes, 1 epoch": [
@@ -103,10 +107,13 @@ def small(setup: Setup, folder: Path) -> dict[str, Cost]:
         "evaluate": ["evaluate", written, annotations],
         "add-run": ["add-run", "theirs", work, f"--validation={written}", "--scores=logits"],
         "compare": ["compare", work],
+        "compare --continuous": ["compare", work, "--continuous"],
         "report": ["report", work],
         "export": ["export", work, f"--out={folder / 'model'}"],
         "export --average": ["export", work, f"--out={folder / 'average'}", "--average"],
         "predict": ["predict", video, "--at=9", f"--model={folder / 'model'}"],
+        "predict --every 1": every,
+        "predict --every 1 --overlay": [*every, f"--overlay={folder / 'overlay.mp4'}"],
     }
     return {name: command_cost(*line) for name, line in lines.items()} | call_costs(folder / "work")
 
@@ -115,7 +122,8 @@ def full(setup: Setup, folder: Path) -> dict[str, Cost]:
     """All 89,977 actions with tiny tokens. Each run has 72 files of 4,200 logits an action."""
     store = recogniser_work(setup)
     opened = Work.borrow(setup.scratch / "full-size", store.root)
-    random_run(opened, "most", 0.15, [HOLDOUT, TEST], history=True)
+    random_run(opened, "most", 0.15, [HOLDOUT, TEST], scan_for="history")
+    random_run(opened, "always", 0.15, [HOLDOUT], scan_for="continuous")
     random_run(opened, "alone", 1, [HOLDOUT])
     compared = [f"compared{number}" for number in range(COMPARED_RUNS)]
     for name in compared:
@@ -141,6 +149,7 @@ def full(setup: Setup, folder: Path) -> dict[str, Cost]:
         "evaluate": ["evaluate", written, annotations],
         "add-run": ["add-run", "theirs", work, f"--validation={written}", "--scores=logits"],
         "compare": ["compare", *compared, work],
+        "compare --continuous": ["compare", "always", work, "--continuous"],
         "report": ["report", work, "--run=most"],
     }
     return {name: command_cost(*line) for name, line in lines.items()} | call_costs(opened.root)

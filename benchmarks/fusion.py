@@ -1,4 +1,4 @@
-"""Losses, fitted weights and averaging, on the simulated recogniser. It is not EK-100 accuracy."""
+"""Fitted weights and averaging, on the simulated recogniser. It is not EK-100 accuracy."""
 
 import tempfile
 from pathlib import Path
@@ -12,9 +12,6 @@ from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.store.runs import HOLDOUT, Run
 from tapjepa.inference.slimming import Slimmer
 from tapjepa.probe import train as training
-
-LOSSES = ("focal", "cross_entropy", "balanced_softmax")
-RANKINGS = {"plain": FusionSettings(balance="off"), "balanced": FusionSettings()}
 
 WEIGHTS = {"uniform": FusionSettings(fit_weights=False), "fitted": FusionSettings()}
 
@@ -32,21 +29,10 @@ def measure(setup: Setup) -> list[Row]:
         return training.train_probes(work, name, ["history.enabled=false", *sets], options)[0]
 
     rows = []
-    for loss in LOSSES:
-        for head in ("own", "composed"):
-            run = trained(
-                f"{loss}-{head}",
-                "probe.replicas=1",
-                f"train.loss={loss}",
-                f"probe.action_head={head}",
-            )
-            scores = {name: action_mt5r([run], settings) for name, settings in RANKINGS.items()}
-            rows.append({"probes": f"`{loss}`, {head} action head"} | scores)
-
     overfit = ("train.epochs=20", "train.learning_rate=3e-3", "train.weight_decay=0")
     pairs = {
         "an overfit": [
-            trained("focal-own", "probe.replicas=1"),
+            trained("strong", "probe.replicas=1"),
             trained("overfit", "probe.replicas=1", *overfit),
         ],
         "an undertrained": [trained("strong-and-weak", "train.learning_rate=1e-3,1e-5")],

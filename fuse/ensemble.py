@@ -135,7 +135,10 @@ class Ensemble:
         return fused
 
     def fuse_each(self, rows: Ints, choices: Sequence[Mixtures]) -> Floats:
-        """[choice, row, class] for a few rows. A class is averaged over the runs that know it."""
+        """[choice, row, class] for a few rows. The choices differ only in their replicas' weights.
+
+        A class is averaged over the runs that know it.
+        """
         shape = (len(choices), len(rows), sum(self.classes.sizes))
         total, mass = np.zeros((2, *shape), np.float32)
         is_scored = np.zeros((len(rows), 1), bool)
@@ -145,12 +148,12 @@ class Ensemble:
             is_scored |= has_clip
             for field, span in run.classes.spans.items():
                 alpha = np.stack([choice[field].replicas[places] for choice in choices])
-                beta = np.stack([choice[field].epochs[-len(epochs) :] for choice in choices])
+                beta = choices[0][field].epochs[-len(epochs) :]
                 scores = (self._scores(run, field, logits[..., span]) for logits in epochs)
                 fused = fuse_epochs((fuse_replicas(some, alpha) for some in scores), beta)
                 columns = self._columns(run.classes, field)
                 total[..., columns] += np.where(has_clip, fused, 0)
-                mass[..., columns] += has_clip * (alpha.sum(1) * beta.sum(1))[:, None, None]
+                mass[..., columns] += has_clip * (alpha.sum(1) * beta.sum())[:, None, None]
         return np.where(is_scored, total / mass.clip(min=LEAST_MASS), np.nan)
 
     def _scores(self, run: Members, field: FieldName, logits: Logits) -> Floats:

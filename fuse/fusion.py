@@ -21,7 +21,6 @@ from tapjepa.fuse.fitting import Fit, Remembered, fit_fusion
 from tapjepa.fuse.history import History
 from tapjepa.fuse.members import (
     Selection,
-    came_balanced,
     members_of,
     require_first_gap_kept,
     require_same_dataset,
@@ -99,18 +98,18 @@ class Fusion:
             for selection, scored in zip(self.selections, self._scored_rows, strict=True):
                 rows = scored if part.rows == "holdout" else np.arange(len(self.actions(part)))
                 stored = members_of(selection, part, rows)
-                would_repeat = self.settings.balance == "auto" and came_balanced(selection.run)
+                would_repeat = self.settings.balance == "auto" and selection.run.came_balanced
                 members.append(without_balance(stored) if would_repeat else stored)
-            self._ensembles[part] = Ensemble(self._with_even_imports(members))
+            self._ensembles[part] = Ensemble(self._with_added_runs_level(members))
         return self._ensembles[part]
 
-    def _with_even_imports(self, members: list[Members]) -> list[Members]:
+    def _with_added_runs_level(self, members: list[Members]) -> list[Members]:
         """Another model's scores stand in every epoch, and weigh as much as a whole run."""
         epochs = max(len(some.epochs) for some in members)
         replicas = max(len(some.converged) for some in members)
         return [
             replace(some, epochs=[*some.epochs] * epochs, counts_for=replicas)
-            if selection.run.stored.imported
+            if not selection.run.has_probes
             else some
             for selection, some in zip(self.selections, members, strict=True)
         ]

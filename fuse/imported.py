@@ -1,7 +1,6 @@
 """Making a run of another model's scores, so that it can be compared and fused like ours."""
 
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +13,8 @@ from tapjepa.core.data.labels import Classes, FieldName, LabelSpace, pair_codes,
 from tapjepa.core.data.windows import EVALUATION
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.recipe import FusionSettings
-from tapjepa.core.store.runs import HOLDOUT, TEST, Part, Run, describe_run, fold_folders
+from tapjepa.core.store.new_run import describe_run
+from tapjepa.core.store.runs import HOLDOUT, TEST, AddedRun, Part, Run, fold_folders
 from tapjepa.core.store.tokens import TokenStore, has_store
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.console import say
@@ -64,7 +64,8 @@ def add_run(
         is_real = (best != NO_PAIR) & (verbs < classes.sizes[0]) & (nouns < classes.sizes[1])
         classes = classes.including(best[is_real])
     changes = {"classes": classes, "imported": True, "left_out_videos": []}
-    run = replace(run, stored=run.stored.model_copy(update=changes))
+    stored = run.stored.model_copy(update=changes)
+    run = AddedRun(work, store, folder, stored, run.recorded, run.annotations)
     with locked(lock_file(work.root, "runs")):
         if fold_folders(folder) or (Run.exists(folder) and not _is_unfinished_import(work, folder)):
             raise TapJepaError(f"{folder} exists. Give another name, or delete it first.")
@@ -91,7 +92,7 @@ def _note_misleading_names(space: LabelSpace) -> None:
 
 def _is_unfinished_import(work: Work, folder: Path) -> bool:
     old = Run.open(work, folder)
-    return old.stored.imported and old.replica(0).status() == "unfinished"
+    return isinstance(old, AddedRun) and old.replica(0).status() == "unfinished"
 
 
 def _read(path: Path, run: Run, part: Part, kind: Kind) -> tuple[list[int], FileScores]:

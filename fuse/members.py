@@ -44,9 +44,8 @@ class Selection(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, settings: FusionSettings) -> Self:
-        """What the settings ask for, of a finished run. Another model's scores are one epoch."""
-        epochs = [1] if run.stored.imported else settings.epochs(run.recipe.train.epoch_count)
-        return cls(run, run.converged_replicas(), epochs, run.scores)
+        """What the settings ask for, of a finished run."""
+        return cls(run, run.converged_replicas(), run.epochs_under(settings), run.scores)
 
     @classmethod
     def so_far(cls, run: Run) -> Self:
@@ -86,11 +85,6 @@ def members_of(selection: Selection, part: Part, rows: Ints) -> Members:
 
     objective = objective_for(run.recipe.train.loss, run.classes)
     return Members(objective, run.recipe.probe.replicas, replicas, epochs, logits)
-
-
-def came_balanced(run: Run) -> bool:
-    """Whether a run is another model's scores that were added with `--balanced`."""
-    return run.stored.imported and run.recipe.fusion.balance == "off"
 
 
 def without_balance(members: Members) -> Members:

@@ -1,4 +1,4 @@
-"""The paper's two fusion stages. Each takes several sets of weights, to try them in one pass."""
+"""The paper's two fusion stages."""
 
 import functools
 from collections.abc import Iterable
@@ -14,8 +14,8 @@ def fuse_replicas(scores: Floats, weights: Floats) -> Floats:
 
 
 def fuse_epochs(candidates: Iterable[Floats], weights: Floats) -> Floats:
-    """Equation 2: each epoch's candidates [set, clip, class], and weights [set, epoch]."""
-    pairs = zip(candidates, weights.T, strict=True)
-    terms = (candidate * weight[:, None, None] for candidate, weight in pairs)
+    """Equation 2: each epoch's candidates [..., class] and weights [epoch] give their sum."""
+    pairs = zip(candidates, weights, strict=True)
+    terms = (candidate * weight for candidate, weight in pairs)
     total: Floats = functools.reduce(np.ndarray.__iadd__, terms)
     return total

@@ -18,7 +18,6 @@ from tapjepa.core.system.console import say
 from tapjepa.core.system.files import write_bytes
 from tapjepa.fuse.challenge import LEAST_GAP_SECONDS, Supervision, write_challenge
 from tapjepa.fuse.fusion import Fusion
-from tapjepa.fuse.members import came_balanced
 
 Rows = Literal["test", "validation", "holdout"]
 
@@ -28,7 +27,7 @@ def fusion_settings(runs: Sequence[Run], saved: Path | None, sets: Iterable[str]
 
     Scores that came balanced switch balance off for themselves alone, so their run is passed over.
     """
-    own = next((run for run in runs if not came_balanced(run)), runs[0]).recipe
+    own = next((run for run in runs if not run.came_balanced), runs[0]).recipe
     recipe = own.updated(read_settings(saved) if saved else {}).with_sets(sets)
     fixed, now = (lineage.extraction_settings(r) | lineage.probe_settings(r) for r in (own, recipe))
     judge(fixed, now).require_current(

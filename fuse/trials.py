@@ -1,6 +1,7 @@
 """Judging rankings on held-out actions, and telling a real gain from noise."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from typing import Generic, Self, TypeVar
@@ -107,7 +108,17 @@ class CrossValidation(Generic[Numbers]):
         def fit_without(folds: frozenset[int]) -> Numbers:
             return fit(~np.isin(trial.folds, list(folds)))
 
-        self._fit_without, folds = fit_without, range(trial.fold_count)
+        self._trial, self._fit_without = trial, fit_without
+        self._measure(measure)
+
+    def measured_by(self, measure: Callable[[list[Numbers], Ints], Doubles]) -> Self:
+        """The same fitted numbers, with their gains by another measure."""
+        other = copy(self)
+        other._measure(measure)
+        return other
+
+    def _measure(self, measure: Callable[[list[Numbers], Ints], Doubles]) -> None:
+        trial, folds = self._trial, range(self._trial.fold_count)
         self._gains: dict[int, Doubles] = {}
         for fold in folds:
             rows = np.flatnonzero(trial.folds == fold)

@@ -50,7 +50,7 @@ class WeightChooser:
 
     @cached_property
     def _by_hits(self) -> CrossValidation[Mixtures]:
-        return CrossValidation(self._trial, self._fit, self._hit_gains)
+        return self._by_likelihood.measured_by(self._hit_gains)
 
     def _fit(self, rows: Mask) -> Mixtures:
         fitted = dict(self._given)

@@ -10,8 +10,9 @@ from tapjepa.core.recipe_files import recipe_settings
 from tapjepa.core.sizing import sized
 from tapjepa.core.store import lineage
 from tapjepa.core.store.lineage import judge
+from tapjepa.core.store.new_run import describe_run
 from tapjepa.core.store.replicas import EpochEntry
-from tapjepa.core.store.runs import Run, describe_run, fold_folders
+from tapjepa.core.store.runs import Run, fold_folders
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 from tapjepa.probe.schedule import epoch_views

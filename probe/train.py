@@ -55,8 +55,7 @@ def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -
         )
     store, asked = TokenStore(work), asked_settings(options.recipe, sets)
     runs = runs_to_train(work, store, name, asked)
-    if runs[0].stored.imported:
-        raise TapJepaError(f"Run {name} is another model's scores, and has no probes to train.")
+    runs[0].require_probes()
     numbers = parse_replicas(options.replicas, runs[0].recipe.probe.replicas)
     device = choose_device(options.device)
     jobs = [_Job.of(run, store, device, options) for run in runs]

@@ -164,9 +164,7 @@ def _entries(
     folds: Folds, name: str, sets: Iterable[str], part: Part, by: Breakdown, keys: set[RowKey]
 ) -> Iterator[Entry]:
     first, given = folds[0], fusion_settings(folds[:1], None, sets)
-    settings = first.recipe.model_copy(update={"fusion": given}).flat()
-    if first.stored.imported:
-        settings = {}
+    settings = first.settings_under(given)
     if first.recipe.train.folds:
         given = untuned(given, first)
     space = common_space(folds)

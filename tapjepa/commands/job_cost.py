@@ -9,7 +9,8 @@ import numpy as np
 from tapjepa.core.data.windows import SECOND_NS, ClipId, Window
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.sizing import sized
-from tapjepa.core.store.runs import HOLDOUT, TEST, Part, describe_run
+from tapjepa.core.store.new_run import describe_run
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.processes import ASSUMED_DECODING_SPEED, ASSUMED_DISK_GBPS, ASSUMED_TFLOPS
 from tapjepa.extract.backbone.batches import batch_clips

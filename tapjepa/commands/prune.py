@@ -76,9 +76,8 @@ def _surplus(root: Path) -> _Surplus:
 
 def _needed_by(run: Run, store: TokenStore) -> set[ClipKey]:
     """A run may score again at any time. It needs its training clips only until it is finished."""
-    if run.stored.imported:
-        return set()
-    parts = [*run.parts, *(Part(HOLDOUT.rows, view) for view in run.recipe.extra_gaps)]
+    gaps = run.recipe.extra_gaps if HOLDOUT in run.parts else []
+    parts = [*run.parts, *(Part(HOLDOUT.rows, view) for view in gaps)]
     clips = [clip for part in parts for clip in run.clips_of(part, store)]
     if run.replicas_that_are("unfinished"):
         for view in set(epoch_views(run.recipe, run.recipe.train.epoch_count)):

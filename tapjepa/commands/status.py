@@ -97,9 +97,7 @@ def _replica_status(run: Run, number: int) -> dict[str, Any]:
 
 
 def _outdated_scores(run: Run) -> str | None:
-    if run.stored.imported:
-        return None
-    for part in (HOLDOUT, TEST) if "test" in run.annotations.splits else (HOLDOUT,):
+    for part in (part for part in run.parts if part in (HOLDOUT, TEST)):
         origin = run.origin_of(part)
         for number in run.converged_replicas():
             verdict = run.replicas[number].judge_scores(

@@ -178,8 +178,8 @@ class SavedModel:
 
 def shared_header(fusion: Fusion) -> StoreHeader:
     """What the first run's tokens were. One model has one backbone, so all must be alike."""
-    if imported := [run.name for run in fusion.runs if run.stored.imported]:
-        raise TapJepaError(f"Run {imported[0]} is another model's scores, and has no probes.")
+    for run in fusion.runs:
+        run.require_probes()
     first, *others = map(_header_of, fusion.runs)
     for run, other in zip(fusion.runs[1:], others, strict=True):
         ours, theirs = (

@@ -53,8 +53,8 @@ def write_report(fusion: Fusion, out: Path, data_roots: Sequence[Path]) -> None:
         "actions": fusion.held_out,
         "fusion": settings,
         "mixtures": fusion.ensemble().mixtures(settings),
-        "curves": {} if run.stored.imported else _curves(run, fusion),
-        "settings": run.recipe.model_copy(update={"fusion": fusion.settings}).flat(),
+        "curves": _curves(run, fusion) if run.has_probes else {},
+        "settings": run.settings_under(fusion.settings),
         "defaults": Recipe().flat(),
     }
     if len(fusion.held_out):

@@ -3,11 +3,10 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import compress
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import orjson
@@ -15,20 +14,15 @@ from pydantic import Field
 
 from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Annotations, Split
-from tapjepa.core.data.edits import describe_edits, in_numbering_of
-from tapjepa.core.data.folds import fold_participants, keeping_out
+from tapjepa.core.data.edits import describe_edits
 from tapjepa.core.data.holdout import (
-    USUAL_FRACTION,
-    copies_of,
-    holdout_rows,
-    holdout_split,
     videos_also_in_train,
 )
-from tapjepa.core.data.labels import Classes, LabelSpace
+from tapjepa.core.data.labels import Classes
 from tapjepa.core.data.moments import Moments
 from tapjepa.core.data.windows import EVALUATION, ClipId, View, clip_ids
 from tapjepa.core.errors import StoreError, TapJepaError, first_few
-from tapjepa.core.recipe import Recipe
+from tapjepa.core.recipe import FusionSettings, Recipe
 from tapjepa.core.scoring.outputs import Outputs
 from tapjepa.core.store import lineage, old_formats, run_rows
 from tapjepa.core.store.documents import Document
@@ -89,6 +83,8 @@ class Run:
     annotations: Annotations
     """The same rows with today's labels, and today's test split; all in the run's class numbers."""
 
+    has_probes: ClassVar[bool] = True
+
     @property
     def name(self) -> str:
         """The name that `train-probes --run` knows it by. A fold has its cross-validation's."""
@@ -110,7 +106,7 @@ class Run:
         return RunDocument.was_written(folder / "run.json") or any(folder.glob("replica*/*"))
 
     @classmethod
-    def open(cls, work: Work, folder: Path) -> Self:
+    def open(cls, work: Work, folder: Path) -> "Run":
         """A run whose probes were made from today's tokens and labels. Any other is refused."""
         if folds := fold_folders(folder):
             raise TapJepaError(
@@ -120,7 +116,7 @@ class Run:
             )
         if not cls.exists(folder):
             others = first_few(work.run_names())
-            advice = f"{work.root} has {others}. Name one with --run, or run" if others else "Run"
+            advice = f"{work.root} has {others}. Name one of those, or run" if others else "Run"
             raise StoreError(f"There is no run in {folder}. {advice} `tapjepa train-probes`.")
         stored = RunDocument.read(
             folder / "run.json",
@@ -129,7 +125,7 @@ class Run:
         store = TokenStore(work) if has_store(work.store_path) else None
         is_split_anew = stored.recipe.train.splits_anew
         rows = run_rows.open_rows(work, folder, stored.origin, stored.classes, is_split_anew)
-        run = cls(work, store, folder, stored, *rows)
+        run = (AddedRun if stored.imported else Run)(work, store, folder, stored, *rows)
         run._require_current()
         return run
 
@@ -137,10 +133,13 @@ class Run:
         changes = run_rows.relabelled(
             self.recorded, self.annotations, self.training_rows, bool(self.recipe.scan)
         )
-        if self.store and not self.stored.imported:
-            now = self.store.fingerprint | self._clip_facts(self.recorded.video_ids)
-            changes += judge_overlap(self.stored.origin, now).changes
-        run_rows.require_unchanged(self.name, changes)
+        run_rows.require_unchanged(self.name, changes + self._changes_to_tokens())
+
+    def _changes_to_tokens(self) -> list[str]:
+        if not self.store:
+            return []
+        now = self.store.fingerprint | self._clip_facts(self.recorded.video_ids)
+        return judge_overlap(self.stored.origin, now).changes
 
     def _clip_facts(self, video_ids: Iterable[str]) -> Facts:
         """A store that was made anew knows nothing of the videos that had left the dataset."""
@@ -152,7 +151,7 @@ class Run:
         """What to tell the user if train or validation has changed since the run began."""
         today = run_rows.without_test(self.work.annotations)
         if self.recipe.train.splits_anew:
-            is_same = self.stored.origin[WHOLE_DATASET] == _digest_of(today)
+            is_same = self.stored.origin[WHOLE_DATASET] == digest_of(today)
             edits = "" if is_same else "train or validation has been edited"
         else:
             edits = describe_edits(self.recorded, today)
@@ -177,6 +176,22 @@ class Run:
     def fused_epochs(self) -> range:
         """The epochs that the run's own settings fuse, and whose probes training keeps."""
         return self.recipe.fusion.epochs(self.recipe.train.epoch_count)
+
+    def epochs_under(self, settings: FusionSettings) -> Sequence[int]:
+        """The epochs that some fusion settings take."""
+        return settings.epochs(self.recipe.train.epoch_count)
+
+    def settings_under(self, settings: FusionSettings) -> dict[str, Any]:
+        """What to show of how the run was made, when it is fused under these settings."""
+        return self.recipe.model_copy(update={"fusion": settings}).flat()
+
+    @property
+    def came_balanced(self) -> bool:
+        """Whether its scores are ranked for MT5R already."""
+        return False
+
+    def require_probes(self) -> None:
+        """Refuse a run that has nothing to train, export or predict with."""
 
     @property
     def replica_numbers(self) -> range:
@@ -248,7 +263,7 @@ class Run:
     @cached_property
     def training_rows(self) -> dict[Split, Ints]:
         """The rows of each split that the run trains on."""
-        return _training_rows(self.annotations, self.stored.holdout_split, self.holdout_rows)
+        return rows_trained_on(self.annotations, self.stored.holdout_split, self.holdout_rows)
 
     @cached_property
     def trained(self) -> Actions:
@@ -329,10 +344,8 @@ class Run:
         facts = lineage.action_facts(split, self.annotations.split(split))
         if part.view.kind == "scan" and self.recipe.continuous.enabled:
             facts["the lengths of the videos"] = lineage.digest(table.start_ns.tobytes())
-        if not self.stored.imported:
-            legal = table.take(np.flatnonzero(self.recipe.window.has_frame(table, part.view, {})))
-            facts |= self._clip_facts(legal.video_ids)
-        return facts
+        legal = table.take(np.flatnonzero(self.recipe.window.has_frame(table, part.view, {})))
+        return facts | self._clip_facts(legal.video_ids)
 
     def scores(self, replica: int, epoch: int, part: Part) -> ScoreFile:
         """One file of scores, if it is current and intact."""
@@ -343,8 +356,6 @@ class Run:
 
     def require_part(self, part: Part, may_be_empty: bool = False) -> None:
         """Refuse a part for which this run can never have scores."""
-        if self.stored.imported and str(part) not in self.replicas[0].ledger.scored_from:
-            raise StoreError(f"Run {self.name} was added without --test. Add it anew, with it.")
         if part == HOLDOUT and not (may_be_empty or len(self.holdout_rows)):
             raise StoreError(f"Run {self.name} holds no video out.")
 
@@ -353,80 +364,52 @@ class Run:
         return {}
 
 
-def describe_run(
-    work: Work,
-    store: TokenStore | None,
-    folder: Path,
-    recipe: Recipe,
-    views: Sequence[View],
-    fold: int = 0,
-) -> Run:
-    """A new run, or one fold of a cross-validation, that would train on these views.
+class AddedRun(Run):
+    """Another model's scores, as one replica with one epoch. They owe nothing to our tokens."""
 
-    Nothing is written.
-    """
-    content_ids = store.content_ids if store else {}
-    recorded, held = _own_rows(work.annotations, recipe, fold, content_ids)
-    annotations = run_rows.with_test(recorded, in_numbering_of(recorded, work.annotations))
-    split = "train" if recipe.train.folds else holdout_split(recorded)
-    rows = _training_rows(recorded, split, held)
-    trained = Actions.joined([recorded.split(name).take(some) for name, some in rows.items()])
+    has_probes = False
 
-    origin, space = run_rows.facts_of(recorded), recorded.space
-    if recipe.train.splits_anew:
-        origin[WHOLE_DATASET] = _digest_of(run_rows.without_test(work.annotations))
-        if recorded.layout == "plain":
-            # Only the classes that it trains on get a column.
-            space = LabelSpace(
-                {f: space.names[f][: n.max() + 1] for f, n in trained.annotated.items()}
-            )
-    if store:
-        videos: set[str] = set()
-        for view in set(views):
-            videos.update(compress(trained.video_ids, work.request.usable(trained, view, {})))
-        if recipe.continuous.enabled:
-            videos.update(set(trained.video_ids) - work.request.skipped_videos)
-        origin |= store.fingerprint | lineage.clip_facts(store.editions(videos))
-    stored = RunDocument(
-        recipe=recipe,
-        classes=Classes.count(space, trained.annotated),
-        holdout_split=split,
-        holdout_rows=held.tolist(),
-        trained_on_validation=not set(work.annotations.split("validation").ids).isdisjoint(
-            trained.ids
-        ),
-        left_out_videos=sorted(work.request.skipped_videos),
-        origin=origin,
-        copied_videos=copies_of(
-            set(trained.video_ids), recorded.split(split).take(held).video_ids, content_ids
-        ),
-    )
-    return Run(work, store, folder, stored, recorded, annotations)
+    def epochs_under(self, settings: FusionSettings) -> Sequence[int]:
+        """Its only one."""
+        return [1]
+
+    def settings_under(self, settings: FusionSettings) -> dict[str, Any]:
+        """Nothing is known of how it was made."""
+        return {}
+
+    @property
+    def came_balanced(self) -> bool:
+        """Whether it was added with `--balanced`."""
+        return self.recipe.fusion.balance == "off"
+
+    def require_probes(self) -> None:
+        """It never has any."""
+        raise TapJepaError(f"Run {self.name} is another model's scores, and has no probes.")
+
+    @property
+    def parts(self) -> list[Part]:
+        """It scores nothing itself."""
+        return []
+
+    def require_part(self, part: Part, may_be_empty: bool = False) -> None:
+        """It has only the parts that it was added with."""
+        if str(part) not in self.replicas[0].ledger.scored_from:
+            raise StoreError(f"Run {self.name} was added without --test. Add it anew, with it.")
+        super().require_part(part, may_be_empty)
+
+    def _changes_to_tokens(self) -> list[str]:
+        return []
+
+    def _clip_facts(self, video_ids: Iterable[str]) -> Facts:
+        return {}
 
 
-def _own_rows(
-    annotations: Annotations, recipe: Recipe, fold: int, content_ids: dict[str, str]
-) -> tuple[Annotations, Ints]:
-    """The splits that a run records, and the rows of its hold-out."""
-    settings = recipe.train
-    if settings.holdout_participants:
-        own = keeping_out(annotations, settings.holdout_participants, "validation", content_ids)
-        return own, np.arange(len(own.split("validation")))
-    if not settings.folds:
-        return run_rows.without_test(annotations), holdout_rows(annotations, settings.holdout)
-    participants = fold_participants(annotations, settings.folds)[fold]
-    own = keeping_out(annotations, participants, "test", content_ids)
-    # Only what reads the scan has nothing untuned to fall back on, and so costs training videos.
-    fraction = USUAL_FRACTION if recipe.scan else 0
-    return own, holdout_rows(replace(own, layout="plain"), fraction)
-
-
-def _digest_of(annotations: Annotations) -> str:
+def digest_of(annotations: Annotations) -> str:
     people = ("\n".join(actions.participant_ids) for actions in annotations.splits.values())
     return lineage.digest(*run_rows.facts_of(annotations).values(), *people)
 
 
-def _training_rows(annotations: Annotations, held_from: Split, held: Ints) -> dict[Split, Ints]:
+def rows_trained_on(annotations: Annotations, held_from: Split, held: Ints) -> dict[Split, Ints]:
     rows: dict[Split, Ints] = {"train": np.arange(len(annotations.split("train")))}
     rows[held_from] = np.delete(np.arange(len(annotations.split(held_from))), held)
     return {split: some for split, some in rows.items() if len(some)}
