@@ -26,7 +26,8 @@ def export(
     if (out / "run.json").exists():
         raise TapJepaError(f"{out} is a run's folder. Give a new --out.")
     if not average and replicas is None:
-        _write(SavedModel.of(fusion), Summary(fusion), out, None)
+        model = SavedModel.of(fusion)
+        write_model(model, model_card(model.document, Summary(fusion), None), out)
         return None
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".averaged-", dir=out.absolute().parent) as scratch:
@@ -35,11 +36,11 @@ def export(
         if average:
             model = replace(model, probe_path=slimmer.averaged_probe)
         cost = slimmer.cost(summary)
-        _write(model, summary, out, cost)
+        write_model(model, model_card(model.document, summary, cost), out)
     return cost
 
 
-def _write(model: SavedModel, summary: Summary, out: Path, cost: str | None) -> None:
+def write_model(model: SavedModel, card: str, out: Path) -> None:
     """model.json comes last, so a folder that has one is whole. No other file is ever replaced."""
     sources: dict[str, Path | bytes] = {p.file_name: model.probe_path(p) for p in model.probes()}
     if model.history:
@@ -47,7 +48,7 @@ def _write(model: SavedModel, summary: Summary, out: Path, cost: str | None) -> 
         sources[HISTORY_NAME] = lifts.getvalue()
     if model.routines:
         sources[ROUTINES_NAME] = routines_bytes(model.routines)
-    sources[CARD_NAME] = model_card(model.document, summary, cost).encode()
+    sources[CARD_NAME] = card.encode()
     checksums = {
         name: file_checksum(source) if isinstance(source, Path) else checksum(source)
         for name, source in sources.items()
