@@ -1,4 +1,4 @@
-"""The released checkpoints, and how to fetch them."""
+"""The released checkpoints and probes, and how to fetch them."""
 
 import re
 import zipfile
@@ -34,6 +34,24 @@ RELEASES = {
 }
 
 
+class ProbeRelease(NamedTuple):
+    """One of Meta's EK-100 probes: its backbone, and the pixels that it was trained on."""
+
+    checkpoint: str
+    width: int
+    resolution: int
+    weights_digest: str | None
+    """`Checkpoint.digest` of the backbone, where we have had its weights."""
+
+
+PROBE_RELEASES = {
+    "ek100-vitl-256": ProbeRelease(
+        "facebook/vjepa2-vitl-fpc64-256", 1024, 256, "c7112b6ecf002f6071d4d4a1dee7f5eb"
+    ),
+    "ek100-vitg-384": ProbeRelease("vitg-384", 1408, 384, None),
+}
+
+
 class Size(NamedTuple):
     """The numbers of blocks and of attention heads that go with a released width."""
 
@@ -66,7 +84,10 @@ def fetch(checkpoint: str) -> Path:
     if checkpoint and Path(checkpoint).exists():
         return Path(checkpoint)
     if (name := checkpoint.removesuffix(".pt")) in RELEASES:
-        return _fetch_from_meta(name)
+        # The width keeps vitG and vitg apart on disks that ignore case.
+        file_name = f"{name}-{RELEASES[name].width}.pt"
+        by_hand = "fetch it yourself and set backbone.checkpoint to the file"
+        return _fetch_from_meta(f"{META_URL}/{name}.pt", file_name, by_hand)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", checkpoint) and name == checkpoint:
         return fetch_from_hub(checkpoint)
     raise TapJepaError(
@@ -75,25 +96,34 @@ def fetch(checkpoint: str) -> Path:
     )
 
 
-def _fetch_from_meta(name: str) -> Path:
+def fetch_probe(name_or_file: str) -> Path:
+    """The local file of a path, or of the name of one of Meta's probes."""
+    if Path(name_or_file).is_file():
+        return Path(name_or_file)
+    if (name := name_or_file.removesuffix(".pt")) in PROBE_RELEASES:
+        by_hand = "fetch it yourself and give the file in the place of its name"
+        return _fetch_from_meta(f"{META_URL}/evals/{name}.pt", f"{name}.pt", by_hand)
+    raise TapJepaError(
+        f"No probe {name_or_file}. Give a .pt file or one of {', '.join(PROBE_RELEASES)}."
+    )
+
+
+def _fetch_from_meta(url: str, file_name: str, by_hand: str) -> Path:
     import torch.hub
 
-    # The width keeps vitG and vitg apart on disks that ignore case.
-    path = Path(torch.hub.get_dir()) / "tapjepa" / f"{name}-{RELEASES[name].width}.pt"
+    path = Path(torch.hub.get_dir()) / "tapjepa" / file_name
     if path.exists():
         return path
-    url = f"{META_URL}/{name}.pt"
-    with locked(path.with_suffix(".lock"), f"downloading {name}"):
+    with locked(path.with_suffix(".lock"), f"downloading {path.stem}"):
         if not path.exists():
             say(f"Downloading {url} to {path}")
             unchecked = path.with_suffix(".unchecked")
             if not unchecked.exists():
-                download(url, unchecked, "set TORCH_HOME to a folder on another disk")
+                download(url, unchecked, "set TORCH_HOME to a folder on another disk", by_hand)
             if not zipfile.is_zipfile(unchecked):
                 unchecked.unlink()
                 raise TapJepaError(
-                    f"{url} was cut short, or a proxy sent something else. Try again, or fetch "
-                    "it yourself and set backbone.checkpoint to the file."
+                    f"{url} was cut short, or a proxy sent something else. Try again, or {by_hand}."
                 )
             unchecked.replace(path)
     return path

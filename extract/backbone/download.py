@@ -54,10 +54,10 @@ class _Partial:
         write_bytes(self.note, orjson.dumps({"kept": self.kept, **self.version._asdict()}))
 
 
-def download(url: str, path: Path, elsewhere: str) -> None:
+def download(url: str, path: Path, elsewhere: str, by_hand: str) -> None:
     """Fetch `url` to `path`, which appears only once it is whole. The caller holds a lock on it.
 
-    `elsewhere` tells the user how to choose another disk.
+    `elsewhere` tells the user how to choose another disk, and `by_hand` how to use their own copy.
     """
     partial = _Partial(path)
     while True:
@@ -71,7 +71,7 @@ def download(url: str, path: Path, elsewhere: str) -> None:
                 kept = f" from {format_bytes(partial.kept)}" if partial.kept else ""
                 raise TapJepaError(
                     f"Cannot download {url}: {error}. Run the same command to try again{kept}, "
-                    "or fetch it yourself and set backbone.checkpoint to the file."
+                    f"or {by_hand}."
                 ) from error
     partial.path.replace(path)
     partial.note.unlink()

@@ -12,6 +12,7 @@ import struct
 import sys
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tapjepa.core.errors import TapJepaError
+from tapjepa.core.system.files import READ_BYTES
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 ZIP_HEADER = struct.Struct("<26xHH")
@@ -58,8 +60,13 @@ class _Unread:
         pass
 
 
-def map_torch_file(path: Path, select: Callable[[Any], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The tensors that `select` picks from the content of a `torch.save` file. No code is run."""
+def map_torch_file(
+    path: Path, select: Callable[[Any], dict[str, Tensor]], verify: bool = False
+) -> dict[str, Tensor]:
+    """The tensors that `select` picks from the content of a `torch.save` file. No code is run.
+
+    With `verify`, the whole file is first read and compared with its own checksums.
+    """
     content = _map(path)
     if bytes(content[: len(ZIP_SIGNATURE)].tolist()) != ZIP_SIGNATURE:
         raise TapJepaError(
@@ -67,6 +74,8 @@ def map_torch_file(path: Path, select: Callable[[Any], dict[str, Tensor]]) -> di
             "folder that holds config.json and the safetensors."
         )
     try:
+        if verify:
+            _verify_members(path)
         if members := _plain_members(path):
             shapes = select(_unpickle(path, "meta"))
             if all(_place(tensor) in members for tensor in shapes.values()):
@@ -112,6 +121,20 @@ def _map(path: Path) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def _verify_members(path: Path) -> None:
+    """zipfile checks a member as it reads the last byte. torch never does."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to write no checksums, and then writes zeros.
+            for member in (member for member in archive.infolist() if member.CRC):
+                with archive.open(member) as file:
+                    while file.read(READ_BYTES):
+                        pass
+    except (zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        # Which of these zipfile raises depends on the field of its headers that is damaged.
+        raise _incomplete(path, error) from None
 
 
 def _plain_members(path: Path) -> set[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """The short model card of an exported folder."""
 
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import PurePath
 
@@ -8,10 +9,34 @@ from tapjepa.fuse.summary import Summary
 from tapjepa.inference.saved import ModelDocument
 
 CARD_NAME = "README.md"
+METAS_CAVEAT = (
+    "Meta's probes were trained on a window that usually shows the action, and here they see only "
+    "what comes before it. On that legal window a third party (1Tyson/Testing-And-Research-VJEPA) "
+    "measured an action recall of about 14 for the ViT-L probe, not Meta's 32.7. No such figure is "
+    "known for the ViT-g probe. TAP-JEPA's authors have not run Meta's real files: the import is "
+    "tested on random weights in the same form."
+)
 
 
 def model_card(model: ModelDocument, summary: Summary, cost: str | None) -> str:
-    """What the model is, how well it did, and how to use it, in Markdown."""
+    """What an exported model is, how well it did, and how to use it, in Markdown."""
+    tables = [f"```\n{table}\n```" for table in (str(summary), cost) if table]
+    return _card(model, f"Exported by TAP-JEPA {version('tapjepa')}.", tables)
+
+
+def imported_card(model: ModelDocument, file_name: str, changes: Sequence[str]) -> str:
+    """The card of one of Meta's probes. `changes` are the settings that the user gave it."""
+    origin = (
+        f"Imported by TAP-JEPA {version('tapjepa')} from {_code(file_name)}, as one of Meta's "
+        "probes for EPIC-KITCHENS-100, whose licence, CC BY-NC 4.0, forbids commercial use."
+    )
+    results = [METAS_CAVEAT]
+    if changes:
+        results.append(f"It was imported with other settings: {', '.join(map(_code, changes))}.")
+    return _card(model, origin, results)
+
+
+def _card(model: ModelDocument, origin: str, results: Sequence[str]) -> str:
     recipe, clip, runs = model.recipe, model.recipe.clip, model.runs
     checkpoint = recipe.backbone.checkpoint
     checkpoint = PurePath(checkpoint).name if PurePath(checkpoint).is_absolute() else checkpoint
@@ -29,11 +54,11 @@ def model_card(model: ModelDocument, summary: Summary, cost: str | None) -> str:
         facts["Needs"] = f"{', '.join(map(_code, modules))} to be installed. Its code is not here"
     sections = [
         "# An action anticipation model",
-        f"Exported by TAP-JEPA {version('tapjepa')}.",
+        origin,
         "\n".join(f"- **{name}:** {value}" for name, value in facts.items()),
         "```sh\ntapjepa predict VIDEO --every 1 --model THIS_FOLDER\n```",
         "## Results",
-        *(f"```\n{table}\n```" for table in (str(summary), cost) if table),
+        *results,
         "## Limits",
         "It answers with one of its classes at any time, also when no action is about to start. "
         "The results are for videos like those that it was trained on. The licences of the "
