@@ -16,21 +16,19 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGES = ("tutorial-dataset.md", "tutorial-ablation.md")
 
 
-def blocks(language, pages=PAGES):
-    texts = ((DOCS / name).read_text() for name in pages)
-    return [
-        block for text in texts for block in re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
-    ]
+def commands(pages):
+    text = "".join((DOCS / name).read_text() for name in pages).replace("\\\n", "")
+    return "".join(re.findall("```sh\n(.*?)```", text, re.DOTALL)).splitlines()
 
 
-def follow(pages, checkpoint, names):
+def follow(lines, checkpoint, names):
     """What each command prints, with a tiny backbone in the place of ViT-L."""
     tiny = sets(
         f"backbone.checkpoint={checkpoint}", "backbone.heads=2", "backbone.predictor_heads=2"
     )
     tiny += sets("clip.frames=4", "clip.resolution=32", "probe.replicas=1", "train.epochs=4")
     outputs = {}
-    for line in "".join(blocks("sh", pages)).splitlines():
+    for line in lines:
         program, *arguments = shlex.split(Template(line).substitute(names))
         assert program == "tapjepa"
         outputs[line] = printed(*arguments, *(tiny if "--recipe" in arguments else []))
@@ -51,11 +49,9 @@ def test_both_tutorials_run(tmp_path, checkpoint, monkeypatch, no_workers):
             f"{30 * scene + 56} {30 * scene + 85} G{label} " for scene, label in enumerate(labels)
         ]
         (transcriptions / f"Suturing_{surgeon}001.txt").write_text("\n".join(lines))
-    (script,) = blocks("python")
-    exec(script, {})
 
     names = {"VIDEOS": "Suturing/video", "CLIP": "Suturing/video/Suturing_C001_capture1.mp4"}
-    outputs = follow(PAGES, checkpoint, names)
+    outputs = follow(commands(PAGES), checkpoint, names)
 
     assert "on 64 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
     surgeons = re.findall(r"^folds +(\w) ", outputs["tapjepa compare folds --by participant"], re.M)
@@ -76,7 +72,8 @@ def test_the_first_tutorial_runs_on_the_demos_data(tmp_path, checkpoint, monkeyp
     render_dataset(Path("demo/data"), PLAIN_VIDEOS)
     shutil.copytree("demo/data/plain", "annotations")
     names = {"VIDEOS": "demo/data", "CLIP": "demo/data/P01/videos/P01_101.MP4"}
-    outputs = follow(PAGES[:1], checkpoint, names)
+    _, *after_step_1 = commands(PAGES[:1])
+    outputs = follow(after_step_1, checkpoint, names)
 
     assert "on 160 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
     table = outputs["tapjepa compare folds --by participant"]

@@ -1,11 +1,12 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
-from tapjepa.commands import cli_predicting, cli_runs, cli_tokens
+from tapjepa.commands import cli_importing, cli_predicting, cli_runs, cli_tokens
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.processes import reuse_freed_memory
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (cli_tokens, cli_runs, cli_predicting):
+for commands in (cli_tokens, cli_runs, cli_predicting, cli_importing):
     app.add_typer(commands.app)
 
 
@@ -43,6 +44,9 @@ def _common(
 def main() -> None:
     """The `tapjepa` program. An error that the user can fix is one message, with no traceback."""
     reuse_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal may lack some letter of a user's names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tapjepa")
     except (TapJepaError, OSError) as error:

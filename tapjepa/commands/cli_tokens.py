@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer, confirm
+from typer import Option, Typer, confirm
 
 from tapjepa.commands import flags
 from tapjepa.commands.flags import WORK, a_number
@@ -36,18 +36,6 @@ def demo(
     from tapjepa.demo.run import demo
 
     demo(out, sets or (), device)
-
-
-@app.command()
-def convert_rulstm(
-    folder: Annotated[Path, Argument(help="RULSTM's data/ek55 or data/egtea.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The new annotations folder.")],
-    split: Annotated[int, Option(min=1, help="Which of EGTEA's splits.")] = 1,
-) -> None:
-    """Turn RULSTM's lists for EK-55 or EGTEA Gaze+ into plain csv files."""
-    from tapjepa.commands.rulstm import convert
-
-    print(convert(folder, out, split))
 
 
 @app.command()

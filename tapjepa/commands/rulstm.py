@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from fractions import Fraction
 from pathlib import Path
 
-from tapjepa.commands.formats import FORMULA_STARTS, csv_line
+from tapjepa.commands.convert import write_new_tables
+from tapjepa.commands.label_files import frame_ns
 from tapjepa.core.data.names import identifier
 from tapjepa.core.data.tables import Table, headerless_table, integer
-from tapjepa.core.data.windows import SECOND_NS, format_seconds
+from tapjepa.core.data.windows import format_seconds
 from tapjepa.core.errors import TapJepaError
-from tapjepa.core.system.files import write_bytes
 
-FPS = 30
+FPS = Fraction(30)
 """Of RULSTM's frames, whatever the videos' own rates."""
 COLUMNS = ["id", "video", "start", "stop", "verb", "noun", "action"]
 
@@ -29,26 +29,22 @@ def convert(folder: Path, out: Path, split: int) -> str:
     for path in (folder / "actions.csv", *sources["train"], *sources["validation"]):
         if not path.is_file():
             raise TapJepaError(f"{folder} has no {path.name}. Give one of RULSTM's data folders.")
-    names, texts, counts = _class_names(folder / "actions.csv"), {}, []
+    names, tables, counts = _class_names(folder / "actions.csv"), {}, []
     for name, paths in sources.items():
         columns = COLUMNS[:4] if name == "test" else COLUMNS
         rows = [row for path in paths for row in _rows(headerless_table(path, columns), names)]
         if rows:
             header = ["id", "video", "participant", "start", "stop", *columns[4:6]]
-            texts[out / f"{name}.csv"] = "".join(map(csv_line, [header, *rows])).encode()
+            tables[out / f"{name}.csv"] = [header, *rows]
             counts.append(f"{len(rows):,} {name}")
-    for path, text in texts.items():
-        if path.exists() and path.read_bytes() != text:
-            raise TapJepaError(f"{path} exists. Give a new --out.")
-    for path, text in texts.items():
-        write_bytes(path, text)
+    write_new_tables(tables)
     return f"Wrote {', '.join(counts)} actions to {out}."
 
 
 def _rows(table: Table, names: Names) -> list[tuple[str, ...]]:
-    videos = table.column("video", _name)
+    videos = table.column("video", identifier)
     columns = [
-        table.column("id", _name),
+        table.column("id", identifier),
         videos,
         [video.replace("_", "-").split("-")[0] for video in videos],
         table.column("start", _seconds),
@@ -60,16 +56,8 @@ def _rows(table: Table, names: Names) -> list[tuple[str, ...]]:
     return list(zip(*columns, strict=True))
 
 
-def _name(cell: str) -> str:
-    """`csv_line` would put an apostrophe before a formula, and so name another video."""
-    if cell.startswith(FORMULA_STARTS):
-        raise ValueError("begins like a formula, as none of RULSTM's names does")
-    return identifier(cell)
-
-
 def _seconds(frame: str) -> str:
-    """Rounded down to a microsecond, so that no start is later than its frame."""
-    return format_seconds(int(Fraction(integer(frame), FPS) * 10**6) * (SECOND_NS // 10**6))
+    return format_seconds(frame_ns(integer(frame), FPS))
 
 
 def _class_names(path: Path) -> Names:

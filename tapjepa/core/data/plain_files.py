@@ -38,7 +38,7 @@ def read_plain_files(folder: Path) -> Annotations:
     for split in SPLITS:
         path = find_file(folder, f"{split}.csv")
         if path and (table := read_table(path, ["video", "start"], ADVICE)).rows:
-            _require_one_split(tables.setdefault(split, table))
+            require_one_split(tables.setdefault(split, table))
     if not tables:
         raise TapJepaError(f"{folder} has no train.csv with actions.")
     for name in () if "validation" in tables else OTHER_VALIDATION_NAMES:
@@ -46,8 +46,8 @@ def read_plain_files(folder: Path) -> Annotations:
             raise TapJepaError(f"{path} would not be read. Name it validation.csv, or move it.")
     columns = _label_columns(next(iter(tables.values())))
     labelled = [t for split, t in tables.items() if split != "test" or _has_labels(t, columns)]
-    space = LabelSpace({field: _class_names(labelled, name) for field, name in columns.items()})
-    _require_one_spelling(list(tables.values()), "video", plain_video_id)
+    space = LabelSpace({field: class_names(labelled, name) for field, name in columns.items()})
+    require_one_spelling(list(tables.values()), "video", plain_video_id)
 
     videos, endings = {}, _endings(tables.values())
     if path := find_file(folder, "videos.csv"):
@@ -68,7 +68,8 @@ def read_plain_files(folder: Path) -> Annotations:
     return Annotations(found, space, videos, layout="plain", endings=endings, files=files)
 
 
-def _require_one_split(table: Table) -> None:
+def require_one_split(table: Table) -> None:
+    """Refuse a table whose own column says that it holds several splits."""
     for column in {"split", "subset"}.intersection(table.header):
         values = {value.casefold() for value in table.column(column, str)}
         if len(values) > 1 and any(value.startswith(("val", "dev", "test")) for value in values):
@@ -101,9 +102,14 @@ def _has_labels(table: Table, columns: Mapping[FieldName, str]) -> bool:
     return any(name in table.header and any(table.column(name, str)) for name in columns.values())
 
 
-def _class_name(cell: str) -> str:
+def visible_name(cell: str) -> str:
     """Spacing and the encoding of accents cannot be seen, so they never tell classes apart."""
-    name = " ".join(unicodedata.normalize("NFC", cell).split())
+    return " ".join(unicodedata.normalize("NFC", cell).split())
+
+
+def class_name(cell: str) -> str:
+    """The name of the class or the participant in a cell."""
+    name = visible_name(cell)
     if not 0 < len(name) <= MAX_NAME_CHARACTERS:
         raise ValueError(f"is not a name of 1 to {MAX_NAME_CHARACTERS} characters")
     if any(unicodedata.category(character) == "Cc" for character in name):
@@ -117,25 +123,23 @@ def _numbers_by_value(name: str) -> tuple[float, str]:
     return (int(name) if name.isdecimal() else math.inf), name
 
 
-def _class_names(tables: Sequence[Table], column: str) -> list[str]:
-    """Sorted within each split, and in the order of the splits, so that a new one moves none."""
+def class_names(tables: Sequence[Table], column: str) -> list[str]:
+    """A column's classes, sorted within each table, so that a further table moves none."""
     names: list[str] = []
     for table in tables:
         if column not in table.header:
             raise TapJepaError(f"{table.path} lacks the column {column}, which train.csv has.")
-        names += sorted(set(table.column(column, _class_name)) - set(names), key=_numbers_by_value)
+        names += sorted(set(table.column(column, class_name)) - set(names), key=_numbers_by_value)
     if len(names) > MAX_CLASSES:
         raise TapJepaError(
             f"{tables[0].path} has {len(names):,} classes of {column}; the limit is "
             f"{MAX_CLASSES:,}."
         )
-    _require_one_spelling(tables, column, _class_name)
+    require_one_spelling(tables, column, class_name)
     return names
 
 
-def _require_one_spelling(
-    tables: Sequence[Table], column: str, parse: Callable[[str], str]
-) -> None:
+def require_one_spelling(tables: Sequence[Table], column: str, parse: Callable[[str], str]) -> None:
     """`Open` or `open.` beside `open` is far more often a slip than a second class."""
     spellings: dict[str, str] = {}
     for table in tables:
@@ -157,7 +161,7 @@ def _labels(
     labels = {}
     for field, column in columns.items():
         numbers = {name: label for label, name in enumerate(space.names[field])}
-        labels[field] = [numbers[name] for name in table.column(column, _class_name)]
+        labels[field] = [numbers[name] for name in table.column(column, class_name)]
     return labels
 
 
@@ -171,10 +175,10 @@ def _endings(tables: Iterable[Table]) -> dict[str, list[str]]:
 
 
 def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[str]) -> Actions:
-    videos, starts = table.column("video", plain_video_id), _times(table, "start", time_ns)
+    videos, starts = table.column("video", plain_video_id), column_of_times(table, "start", time_ns)
     stops = [UNKNOWN_STOP] * len(videos)
     if column := next((name for name in ("stop", "end") if name in table.header), None):
-        stops = _times(table, column, lambda cell: time_ns(cell) if cell else UNKNOWN_STOP)
+        stops = column_of_times(table, column, lambda cell: time_ns(cell) if cell else UNKNOWN_STOP)
     table.refuse(
         {
             row: f"it stops at {stop / SECOND_NS} s, before it starts"
@@ -184,7 +188,7 @@ def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[st
     )
     participants = videos
     if "participant" in table.header:
-        participants = table.column("participant", _class_name)
+        participants = table.column("participant", class_name)
     if "id" in table.header:
         ids = table.unique("id", identifier)
     else:
@@ -193,8 +197,8 @@ def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[st
     return Actions(ids, videos, participants, np.array(starts), np.array(stops), annotated)
 
 
-def _times(table: Table, column: str, parse: Callable[[str], int]) -> list[int]:
-    """A spreadsheet may write a thousand seconds as 1,000 or 1.000, which is also one second."""
+def column_of_times(table: Table, column: str, parse: Callable[[str], int]) -> list[int]:
+    """A column's times. A spreadsheet may write a thousand as 1,000 or 1.000, which is also one."""
     cells = table.column(column, str)
     clear = [cell for cell in cells if not GROUPED_DIGITS.fullmatch(cell)]
     decimal_marks = {mark for mark in ".," if any(mark in cell for cell in clear)}

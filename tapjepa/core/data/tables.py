@@ -16,7 +16,11 @@ from tapjepa.core.errors import TapJepaError, first_few
 MAX_TABLE_BYTES = 200_000_000
 MAX_SECONDS = 360_000
 HEADER_WITHIN_ROWS = 20
+HEADER_WITHIN_CHARACTERS = 100_000
+SEPARATORS = ",;\t|"
 ROWS_NAMED = 3
+GUARDED_STARTS = ("'=", "'+", "'-", "'@")
+"""In the files that we write, an apostrophe keeps such a cell from being run as a formula."""
 
 _TIMESTAMP = re.compile(r"(\d{1,2}):([0-5]?\d):([0-5]?\d)(?:[.,](\d+))?", re.ASCII)
 _NUMBER = re.compile(r"(0*\d{1,9}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?", re.ASCII)
@@ -41,7 +45,7 @@ class Table:
         for row, cells in enumerate(self.rows):
             cell = cells[index].strip() if index < len(cells) else ""
             try:
-                values.append(parse(cell))
+                values.append(parse(cell[1:] if cell.startswith(GUARDED_STARTS) else cell))
             except ValueError as error:
                 faults[row] = f"{name} {cell[:40]!r} {error}"
         self.refuse(faults)
@@ -74,13 +78,17 @@ def name_rows(path: Path, causes: Mapping[int, str]) -> str:
     return f"{path}, {first_few(rows, '; ', most=ROWS_NAMED)}{count}."
 
 
-def read_table(path: Path, required: Sequence[str], advice: str) -> Table:
+def read_table(
+    path: Path, required: Sequence[str], advice: str, separators: str = SEPARATORS
+) -> Table:
     """A file's table, whose header is the first row that has the required columns."""
-    text = _text(path)
+    text = read_text(path)
     missing = list(required)
-    for separator in ",;\t|":
-        for line, cells in islice(_rows(path, text, separator, strict=False), HEADER_WITHIN_ROWS):
-            header = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
+    for separator in separators:
+        for line, cells in first_rows(path, text, separator):
+            header = list(map(column_name, cells))
+            if separator == " " and set(SEPARATORS).intersection("".join(cells)):
+                continue  # Spaces are then a part of the names, as in `Start time, Label`.
             absent = [name for name in required if name not in header]
             if not absent:
                 rows = _rows(path, text, separator, strict=True)
@@ -89,12 +97,30 @@ def read_table(path: Path, required: Sequence[str], advice: str) -> Table:
     raise TapJepaError(f"{path} has no header row with the column {', '.join(missing)}. {advice}")
 
 
-def headerless_table(path: Path, columns: list[str]) -> Table:
-    """A comma-separated file that has no header, and these columns."""
-    return _table(path, ",", columns, list(_rows(path, _text(path), ",", strict=True)))
+def headerless_table(
+    path: Path, columns: list[str], separator: str = ",", last_takes_the_rest: bool = False
+) -> Table:
+    """A file that has no header, and these columns. The last may take the rest of each line."""
+    rows = list(_rows(path, read_text(path), separator, strict=True))
+    if last_takes_the_rest:
+        last = len(columns) - 1
+        rows = [(line, [*cells[:last], separator.join(cells[last:])]) for line, cells in rows]
+    return _table(path, separator, columns, rows)
 
 
-def _text(path: Path) -> str:
+def first_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """The numbers and cells of the rows among which a header may be."""
+    rows = _rows(path, text[:HEADER_WITHIN_CHARACTERS], separator, strict=False)
+    return list(islice(rows, HEADER_WITHIN_ROWS))
+
+
+def column_name(cell: str) -> str:
+    """The form in which the names of a header are compared."""
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file that is within the limit for a table."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise TapJepaError(f"{path} is over the limit of {MAX_TABLE_BYTES:,} bytes for a table.")
     try:
@@ -105,6 +131,8 @@ def _text(path: Path) -> str:
 
 
 def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    if separator == " ":
+        text = "\n".join(line.strip() for line in io.StringIO(text, newline=None))
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
     )
