@@ -1,9 +1,11 @@
 """`tapjepa convert`: from people's own label files to our csv, with a summary that shows slips."""
 
+import gc
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -57,6 +59,17 @@ class Naming:
         return class_name(match[1 if match.re.groups else 0] or "")
 
 
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Rows form no cycles, and Python's search for them among millions of rows is slow."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_no_cycle_collection()
 def convert(
     sources: Sequence[Path], out: Path, reading: Reading, naming: Naming, validation: Iterable[str]
 ) -> str:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -306,7 +305,7 @@ def _spans_of_frames(table: Table, names: dict[str, str], reading: Reading) -> l
         raise TapJepaError(f"A column of frames cannot have --unit {reading.unit}. Give --fps.")
     fps = _required_fps(table.path, reading)
     frames = table.column(names["frame"], lambda cell: _frame(cell, reading.first_frame))
-    columns = (table.column(names[ours], cache(visible_name)) for ours in reading.label_columns)
+    columns = (table.column(names[ours], visible_name) for ours in reading.label_columns)
     labels = list(zip(*columns, strict=True))
     by_video: dict[str, list[int]] = defaultdict(list)
     videos = table.column(names["video"], str) if "video" in names else [""] * len(frames)

@@ -41,15 +41,18 @@ class Table:
     def column(self, name: str, parse: Callable[[str], T]) -> list[T]:
         """Every cell of a column, or an error that names the rows that `parse` refuses."""
         index = self.header.index(name)
-        values, faults = [], {}
-        for row, cells in enumerate(self.rows):
-            cell = cells[index].strip() if index < len(cells) else ""
+        cells = [row[index] if index < len(row) else "" for row in self.rows]
+        values, causes = {}, {}
+        # Names repeat thousands of times, so each distinct cell is parsed once.
+        for cell in dict.fromkeys(cells):
+            text = cell.strip()
             try:
-                values.append(parse(cell[1:] if cell.startswith(GUARDED_STARTS) else cell))
+                values[cell] = parse(text[1:] if text.startswith(GUARDED_STARTS) else text)
             except ValueError as error:
-                faults[row] = f"{name} {cell[:40]!r} {error}"
-        self.refuse(faults)
-        return values
+                causes[cell] = f"{name} {text[:40]!r} {error}"
+        if causes:
+            self.refuse({row: causes[cell] for row, cell in enumerate(cells) if cell in causes})
+        return list(map(values.__getitem__, cells))
 
     def unique(self, name: str, parse: Callable[[str], T]) -> list[T]:
         """A column in which no value may repeat."""
