@@ -50,6 +50,10 @@ def _card(model: ModelDocument, origin: str, results: Sequence[str]) -> str:
         "Probes": str(sum(len(run.replicas) * len(run.epochs) for run in runs)),
         "History": "used" if any(run.recognises for run in runs) else "not used",
     }
+    limit = 'It answers "if an action starts now, which?", also when none is about to. '
+    if model.continuous_run:
+        facts["Continuous"] = "it tells what is under way, what comes next and when, with alerts"
+        limit = "Its probabilities and its rate of false alarms were fitted on held-out videos. "
     if modules := sorted({run.recipe.probe.module for run in runs} - {""}):
         facts["Needs"] = f"{', '.join(map(_code, modules))} to be installed. Its code is not here"
     sections = [
@@ -60,9 +64,8 @@ def _card(model: ModelDocument, origin: str, results: Sequence[str]) -> str:
         "## Results",
         *results,
         "## Limits",
-        "It answers with one of its classes at any time, also when no action is about to start. "
-        "The results are for videos like those that it was trained on. The licences of the "
-        "backbone and of the training data may limit its use.",
+        f"{limit}The results are for videos like those that it was trained on. The licences of "
+        "the backbone and of the training data may limit its use.",
     ]
     return "\n\n".join(sections) + "\n"
 
