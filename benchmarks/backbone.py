@@ -18,14 +18,12 @@ from tapjepa.core.nn.devices import DTYPES, has_bf16
 from tapjepa.core.recipe import BackboneSettings, Recipe
 from tapjepa.core.store.layout import Layout
 from tapjepa.extract.backbone.architecture import Architecture, Stack
-from tapjepa.extract.backbone.batches import batch_clips
 from tapjepa.extract.backbone.checkpoints import Checkpoint
-from tapjepa.extract.backbone.cost import clip_flops
+from tapjepa.extract.backbone.cost import batch_clips, clip_flops
 from tapjepa.extract.backbone.model import Backbone, target_slice
 from tapjepa.extract.backbone.networks import Networks
-from tapjepa.extract.backbone.timing import clips_per_second
-from tapjepa.extract.backbone.tokenizer import Tokenizer
-from tapjepa.probe.timing import seconds_of
+from tapjepa.extract.backbone.tokenizer import Tokenizer, clips_per_second
+from tapjepa.probe.training.timing import seconds_of
 
 ARCHITECTURES = {
     "ViT-L": Architecture(

@@ -13,7 +13,7 @@ import tapjepa
 from benchmarks.folds import SEEDS, cross_validated, extracted, top1
 from benchmarks.harness import Row, Setup, in_turn, ratio_range
 from benchmarks.study_data import GTEA_FPS, Dataset, gtea, suturing, written
-from tapjepa.commands.compare_continuous import outcomes_of
+from tapjepa.commands.compare.continuous import outcomes_of
 from tapjepa.core.store.runs import open_folds
 from tapjepa.core.store.work import Work
 from tapjepa.fuse.continuous.figures import NO_VIDEO, among, measures

@@ -21,9 +21,9 @@ from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.system.processes import reuse_freed_memory
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN, Augmentation
 from tapjepa.extract.video.clips import Clip, Order, cut_clips
-from tapjepa.extract.video.decord_reader import DecordReader
-from tapjepa.extract.video.packets import prove_seekable
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.readers.packets import prove_seekable
+from tapjepa.extract.video.readers.with_decord import DecordReader
+from tapjepa.extract.video.sources.source import Source
 from tapjepa.extract.video.workers import Task, run_tasks
 
 SECONDS, FRAMES, FPS, RESOLUTION = 60, 32, 8, 384

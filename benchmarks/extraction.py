@@ -15,7 +15,7 @@ from benchmarks.footage import action_starts, looped_video
 from benchmarks.harness import Row, Setup
 from tapjepa.demo.dataset import write_csv
 from tapjepa.extract.backbone.architecture import Architecture, Stack
-from tapjepa.extract.backbone.batches import batch_clips
+from tapjepa.extract.backbone.cost import batch_clips
 
 TINY = Architecture(Stack(32, 64, 1, 1), Stack(24, 48, 1, 1), False, False, 1, 32)
 TINY_HEADS = ["backbone.heads=1", "backbone.predictor_heads=1"]

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.harness import Setup
 from benchmarks.study_data import VIT_L, Dataset
-from tapjepa.commands.compare import compare
+from tapjepa.commands.compare.runs import compare
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.scoring.metrics import Figure, accuracy_figure
@@ -15,7 +15,7 @@ from tapjepa.core.store.work import Work
 from tapjepa.extract.options import Options
 from tapjepa.extract.run import extract
 from tapjepa.fuse.results import Results
-from tapjepa.probe import train as training
+from tapjepa.probe.training import run as training
 
 SEEDS = 3
 

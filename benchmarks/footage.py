@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 
 from benchmarks.harness import Setup
-from tapjepa.extract.video.container import as_fraction
+from tapjepa.extract.video.decoding.container import as_fraction
 
 ACTION_EVERY_SECONDS = 4
 """EK-100 has 90,000 actions in 100 hours."""

@@ -9,7 +9,7 @@ from tapjepa.core.scoring.metrics import class_mean
 from tapjepa.core.store.runs import HOLDOUT, Run
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.results import Results
-from tapjepa.probe import train as training
+from tapjepa.probe.training import run as training
 
 SEEDS = 3
 FITTED_VIDEOS = 21

@@ -17,11 +17,14 @@ import tapjepa
 from tapjepa.commands.cli import app
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.store.editing import open_for_writing, record_sources
-from tapjepa.core.store.header import Origin
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
-from tapjepa.probe.stream import TokenStream
+
+try:
+    from tapjepa.probe.training.token_stream import TokenStream
+except ImportError:
+    from tapjepa.probe.stream import TokenStream
 
 BATCH_CLIPS, STREAMED_CLIPS = 128, 64_000
 
@@ -34,8 +37,9 @@ def make(folder: Path, root: Path, *flags: str) -> None:
     real = TokenStore(Work.open(sample))
     request = Request(real.work.recipe, read_annotations(folder))
     store = open_for_writing(root, request, [folder], real.layout, real.fingerprint)
-    origins = {v: Origin(content_id=v, kind="video") for v in request.annotations.video_ids}
-    record_sources(store, origins | {v: r.origin for v, r in real.header.videos.items()}, ())
+    filmed = real.header.videos["filmed"].origin
+    others = {v: filmed.model_copy(update={"content_id": v}) for v in request.annotations.video_ids}
+    record_sources(store, others | {"filmed": filmed}, ())
     codes = bytes(real.layout.dtype.itemsize - real.layout.provenance.itemsize)
     for clip in request.clips({}):
         record = codes + real.layout.provenance_bytes(clip, 1, [0] * 2, 0, False).tobytes()

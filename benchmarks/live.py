@@ -17,8 +17,8 @@ from benchmarks.extraction import TINY, TINY_HEADS, save_checkpoint
 from benchmarks.harness import Row, Setup, command_cost, in_turn, ratio_range
 from tapjepa.core.store.runs import open_runs
 from tapjepa.demo.dataset import render_dataset
-from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.runner import ProbeRunner
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.models.shape import ProbeShape
 
 CALLS = 5
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapjepa.core.nn.block import Block
-from tapjepa.probe.model import AttentiveProbe
+from tapjepa.probe.models.attentive import AttentiveProbe
 
 
 def plain_block(block: Block, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from benchmarks.backbone import PAPER, our_rate, peer_rate
 from benchmarks.harness import Row, Setup
 from benchmarks.training import WIDTH, our_seconds, plain_flops, plain_seconds
-from tapjepa.commands.job_cost import JobCost
+from tapjepa.commands.check.job_cost import JobCost
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.request import Request

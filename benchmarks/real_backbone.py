@@ -12,12 +12,11 @@ from tapjepa.core.nn.devices import DTYPES, has_bf16
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.system.files import write_bytes
-from tapjepa.extract.backbone.batches import batch_clips
-from tapjepa.extract.backbone.cost import clip_flops, released_architecture
+from tapjepa.extract.backbone.cost import batch_clips, clip_flops, released_architecture
 from tapjepa.extract.backbone.model import Backbone, target_slice
 from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.extract.video.clips import Clip
-from tapjepa.probe.timing import seconds_of
+from tapjepa.probe.training.timing import seconds_of
 
 CHECKPOINT = VIT_L["backbone.checkpoint"]
 ARCHITECTURE = released_architecture(CHECKPOINT)

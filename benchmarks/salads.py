@@ -16,7 +16,7 @@ from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.runs import TEST
 from tapjepa.fuse.fusion import Fusion
-from tapjepa.probe import train as training
+from tapjepa.probe.training import run as training
 
 SEEDS = 3
 ROWS_A_SECOND, CLASSES, ROWS_A_CLIP = 3, 18, 12

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.harness import Row, Setup
 from benchmarks.history import SEEDS, figures, other_videos_results
 from benchmarks.recogniser import recogniser_work
-from tapjepa.probe import train as training
+from tapjepa.probe.training import run as training
 
 SETS = ["history.enabled=false", "train.holdout=1", "probe.replicas=2"]
 

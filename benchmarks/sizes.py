@@ -13,13 +13,13 @@ from benchmarks.folds import SEEDS, extracted
 from benchmarks.harness import Row, Setup
 from benchmarks.study_data import suturing
 from tapjepa.core.data.annotations import Actions
-from tapjepa.core.data.folds import fold_participants
+from tapjepa.core.data.holdout import fold_participants
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.store.runs import TEST
 from tapjepa.core.store.work import Work
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection
-from tapjepa.probe import train as training
+from tapjepa.probe.training import run as training
 
 SIZES, BATCHES, RATES = (100, 300, 999), (8, 32), (1.5e-3, 5e-3, 1.5e-2)
 PENALTIES = (0.1, 1, 10, 100, 1000)

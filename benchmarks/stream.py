@@ -16,8 +16,8 @@ from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.replicas import EpochEntry
 from tapjepa.core.store.runs import open_runs
 from tapjepa.core.store.tokens import TokenStore
-from tapjepa.probe.stream import TokenStream
-from tapjepa.probe.timing import seconds_of
+from tapjepa.probe.training.timing import seconds_of
+from tapjepa.probe.training.token_stream import TokenStream
 
 CPU, WIDTH, BATCH = torch.device("cpu"), 1664, 16
 

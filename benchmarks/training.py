@@ -17,12 +17,12 @@ from benchmarks.plain_trainer import plain_gradients, plain_logits, plain_update
 from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.layout import Layout
-from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.model import AttentiveProbe
-from tapjepa.probe.replica import Replica
-from tapjepa.probe.runner import ProbeRunner
-from tapjepa.probe.step import Stepper
-from tapjepa.probe.timing import clip_seconds, random_batch, seconds_of
+from tapjepa.probe.models.attentive import AttentiveProbe
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.models.shape import ProbeShape
+from tapjepa.probe.training.replica import Replica
+from tapjepa.probe.training.step import Stepper
+from tapjepa.probe.training.timing import clip_seconds, random_batch, seconds_of
 
 WIDTH = 1664
 CLASSES = Classes.count(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from tapjepa.core.data.windows import SECOND_NS, ClipId
 from tapjepa.core.errors import VideoError
 from tapjepa.core.system.console import say
-from tapjepa.extract.collector import Frame
+from tapjepa.extract.stream_clips import Frame
 from tapjepa.extract.video.clips import Clip, NoFrame
 from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, OLDEST_STAND_IN_SECONDS
 

@@ -13,11 +13,10 @@ from tapjepa.core.data.windows import SECOND_NS, ClipId, Window, to_ns
 from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS
 from tapjepa.extract.breaks import LONGEST_STILL_NS, Breaks, unless_blind
-from tapjepa.extract.orders import Cutter
-from tapjepa.extract.video.clips import Clip, cut_in_order
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.clips import Clip, Cutter, cut_in_order
+from tapjepa.extract.video.decoding.watchdog import Watchdog
+from tapjepa.extract.video.sources.source import Source
 from tapjepa.extract.video.timeline import DamageFound, Heartbeat
-from tapjepa.extract.video.watchdog import Watchdog
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 STILL_SIZE = (320, 240)

@@ -25,7 +25,7 @@ from tapjepa.core.store.request import Request
 from tapjepa.core.system.console import say
 from tapjepa.extract.options import Options
 from tapjepa.extract.survey import Survey, lengths_of, measure
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources.source import Source
 
 MORE_VIDEOS_MEASURED = 20
 """Where a file looks like minutes, so many are measured beyond those of the survey."""

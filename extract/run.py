@@ -17,9 +17,9 @@ from tapjepa.core.store.editing import (
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import lock_file
-from tapjepa.core.system.board import job_board
 from tapjepa.core.system.console import say
 from tapjepa.core.system.files import remove_abandoned
+from tapjepa.core.system.job_messages import job_messages
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank
 from tapjepa.extract.options import Options
@@ -27,8 +27,8 @@ from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.row_checks import check_rows
 from tapjepa.extract.shares import share, share_of_each_video
 from tapjepa.extract.survey import Survey, survey, with_video_ends
-from tapjepa.extract.video.identity import is_hashed_whole
-from tapjepa.extract.video.sources import find_sources
+from tapjepa.extract.video.sources.identity import is_hashed_whole
+from tapjepa.extract.video.sources.source import find_sources
 
 METHOD = {"window": 1, "augmentation": 1}
 """Raise one of these with any change to the code that would give a draw other frames or pixels."""
@@ -41,14 +41,14 @@ def extract(root: Path, request: Request, data_roots: list[Path], options: Optio
     request = with_video_ends(root, request, data_roots, options)
     rank, failure = Rank.in_job(), None
     lock = lock_file(root, "extract-{}of{}-{}of{}".format(*options.shard, *rank))
-    with job_board("extract") as board:
+    with job_messages("extract") as messages:
         try:
             with locked(lock, "extracting these clips"):
                 store = _extract_share(root, request, data_roots, options)
         except VideoError as error:
             failure = error
         # torchrun kills every process when one fails, so one with a bad video waits for the rest.
-        board.wait_for_all("done")
+        messages.wait_for_all("done")
     if failure:
         raise failure
     if options.present_only and rank.number == 0:
@@ -65,7 +65,7 @@ def _extract_share(
     from tapjepa.core.nn.devices import choose_device
     from tapjepa.extract.backbone.model import Backbone
     from tapjepa.extract.backbone.precision import describe_arithmetic
-    from tapjepa.extract.filling import fill_store
+    from tapjepa.extract.clips_to_store import fill_store
 
     device = choose_device(options.device)
     say(f"Extracting on {describe_arithmetic(settings, device)}.")

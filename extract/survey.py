@@ -16,9 +16,9 @@ from tapjepa.core.store.header import Origin, VideoRecord
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import progress, say
-from tapjepa.extract.choice import Choice, Known, choose_source
 from tapjepa.extract.options import Options
-from tapjepa.extract.video.sources import Source, find_sources, first_whole
+from tapjepa.extract.video.sources.choice import Choice, Known, choose_source
+from tapjepa.extract.video.sources.source import Source, find_sources, first_whole
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
 

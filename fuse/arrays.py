@@ -11,9 +11,9 @@ from tapjepa.core.data.labels import PAIR_BASE, Classes, FieldName, pair_codes
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.scoring.metrics import class_mean, top_columns
 from tapjepa.core.scoring.objectives import LEAST_PROBABILITY
-from tapjepa.fuse import challenge
 from tapjepa.fuse.balance import UNTUNED_POWER, Balance, Balancer
-from tapjepa.fuse.challenge_reader import FileScores
+from tapjepa.fuse.challenge import writer as challenge
+from tapjepa.fuse.challenge.reader import FileScores
 
 
 def metrics(scores: ArrayLike, labels: ArrayLike) -> dict[str, float]:

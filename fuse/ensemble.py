@@ -1,6 +1,7 @@
-"""The replicas and epochs of one or more runs, with their class lists aligned."""
+"""The paper's two fusion stages, over the replicas and epochs of one or more runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,9 +15,21 @@ from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.objectives import CrossEntropy, FocalLoss, Objective
 from tapjepa.fuse.blocks import in_blocks
 from tapjepa.fuse.spacing import ordered_softmax
-from tapjepa.fuse.stages import fuse_epochs, fuse_replicas
 
 LEAST_MASS = 1e-30
+
+
+def fuse_replicas(scores: Floats, weights: Floats) -> Floats:
+    """Equation 1: scores [replica, clip, class] and weights [set, replica] give a sum a set."""
+    return np.tensordot(weights, scores, axes=1)
+
+
+def fuse_epochs(candidates: Iterable[Floats], weights: Floats) -> Floats:
+    """Equation 2: each epoch's candidates [..., class] and weights [epoch] give their sum."""
+    pairs = zip(candidates, weights, strict=True)
+    terms = (candidate * weight for candidate, weight in pairs)
+    total: Floats = functools.reduce(np.ndarray.__iadd__, terms)
+    return total
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from tapjepa.core.store.runs import HOLDOUT, Part, Run
 from tapjepa.fuse.blocks import in_threads
 from tapjepa.fuse.continuous.fitting import ContinuousFit
 from tapjepa.fuse.ensemble import Ensemble, Members
-from tapjepa.fuse.fitting import Fit, Remembered, fit_fusion
-from tapjepa.fuse.history import History
+from tapjepa.fuse.history.recall import BLOCK_ROWS
+from tapjepa.fuse.history.reranking import History
 from tapjepa.fuse.members import (
     Selection,
     members_of,
@@ -27,9 +27,9 @@ from tapjepa.fuse.members import (
     scan_of,
     without_balance,
 )
-from tapjepa.fuse.memory import BLOCK_ROWS
 from tapjepa.fuse.ranking import Ranker, Ranking
 from tapjepa.fuse.results import Results
+from tapjepa.fuse.tuning.settings import Fit, Remembered, fit_fusion
 
 
 class Fusion:

@@ -21,7 +21,7 @@ from tapjepa.core.store.runs import HOLDOUT, Part, Run
 from tapjepa.fuse.balance import untuned_shift
 from tapjepa.fuse.blocks import in_blocks, in_threads
 from tapjepa.fuse.ensemble import Members
-from tapjepa.fuse.memory import Scan, recognised
+from tapjepa.fuse.history.recall import Scan, recognised
 
 
 class Scores(Protocol):

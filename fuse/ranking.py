@@ -8,7 +8,7 @@ from tapjepa.core.arrays import Floats
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.scoring.objectives import Objective
 from tapjepa.fuse.balance import Balancer, starting_balances
-from tapjepa.fuse.history import History
+from tapjepa.fuse.history.reranking import History
 
 
 class Ranking(NamedTuple):

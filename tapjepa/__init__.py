@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tapjepa.fuse.arrays import balance, metrics, write_challenge
     from tapjepa.inference.answers import ContinuousPrediction, Guess, Prediction
     from tapjepa.inference.model import Model, load_model
-    from tapjepa.inference.prediction import predict
+    from tapjepa.inference.predict import predict
     from tapjepa.probe.dataset import TokenDataset
     from tapjepa.probe.reader import open_tokens
 
@@ -42,7 +42,7 @@ _MODULES = {
     "load_model": "inference.model",
     "metrics": "fuse.arrays",
     "open_tokens": "probe.reader",
-    "predict": "inference.prediction",
+    "predict": "inference.predict",
     "write_challenge": "fuse.arrays",
 }
 

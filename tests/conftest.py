@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import tapjepa
 from tapjepa.core.errors import VideoError
-from tapjepa.extract import decoding, survey
+from tapjepa.extract import clips_to_store, survey
 from tapjepa.extract.video.workers import Failure
 from tests import colours
 from tests.gpus import gpu  # noqa: F401
@@ -94,7 +94,7 @@ def run_tasks_here(tasks, *_):
 @pytest.fixture
 def no_workers(monkeypatch):
     """Decode in this process, which spares each extraction the start of two interpreters."""
-    for module in (survey, decoding):
+    for module in (survey, clips_to_store):
         monkeypatch.setattr(module, "run_tasks", run_tasks_here)
 
 

@@ -20,8 +20,8 @@ CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "zarr",
         "tapjepa.extract.run",
-        "tapjepa.extract.filling",
-        "tapjepa.probe.train",
+        "tapjepa.extract.clips_to_store",
+        "tapjepa.probe.training.run",
     ]
 )
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from tapjepa.extract.video.augment import evaluation_pixels
 from tapjepa.extract.video.clips import Order, cut_clips
-from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.stream import stream_frames
+from tapjepa.extract.video.decoding.stream import stream_frames
+from tapjepa.extract.video.sources.source import Source
 from tests.encodings import Trickle, drawn, plain_decode
 from tests.videos import idle
 

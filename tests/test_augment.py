@@ -8,7 +8,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from tapjepa.extract.video.augment import Augmentation, evaluation_pixels
 from tapjepa.extract.video.clips import Order, cut_clips
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources.source import Source
 from tests.videos import idle
 
 NOISE = np.random.default_rng(0).integers(0, 256, (270, 480, 3), np.uint8)

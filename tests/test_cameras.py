@@ -16,7 +16,7 @@ import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.core.data.windows import SECOND_NS, View, Window
 from tapjepa.extract.video import clips
-from tapjepa.extract.video.decoder import Decoder
+from tapjepa.extract.video.decoding.decoder import Decoder
 from tapjepa.inference.times import Schedule, Times
 from tests import videos
 from tests.encodings import Trickle, x264

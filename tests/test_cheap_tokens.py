@@ -21,7 +21,7 @@ from tapjepa.core.store.work import Work
 from tapjepa.extract.backbone.int8 import Int8Projection
 from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.backbone.precision import resolve_products
-from tapjepa.probe.cost import ProbeShape
+from tapjepa.probe.models.shape import ProbeShape
 from tests.test_backbone import FRAMES, distance, load
 from tests.test_training import assert_same_up_to_rounding
 from tests.toys import cli, make_checkpoint, printed, printed_json, sets
@@ -198,7 +198,7 @@ def test_compacting_to_one_bit_without_the_predictor_gives_what_extraction_does(
 def test_replicas_that_share_their_attention_learn_what_each_would_alone(toy, monkeypatch):
     settings = ["probe.blocks=1", "probe.replicas=3", "train.learning_rate=1e-3,3e-3,1e-2"]
     settings += ["train.token_dropout=0.25", "probe.action_head=composed"]
-    monkeypatch.setattr("tapjepa.probe.runner.CPU_TOKENS", 24)
+    monkeypatch.setattr("tapjepa.probe.models.build_and_run.CPU_TOKENS", 24)
     cli(*toy.train(*settings), "--run=together")
     monkeypatch.setattr(ProbeShape, "shares_attention", False)
     cli(*toy.train(*settings), "--run=apart")

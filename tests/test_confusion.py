@@ -5,10 +5,10 @@ import json
 import numpy as np
 from sklearn.metrics import confusion_matrix
 
-from tapjepa.commands import confusion_tables
+from tapjepa.commands.compare import confusion as confusion_tables
 from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.labels import LabelSpace
-from tapjepa.fuse.confusion import confusions
+from tapjepa.fuse.figures.confusion import confusions
 from tapjepa.fuse.results import Results
 
 

@@ -16,10 +16,10 @@ from PIL import Image
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.commands.compare_continuous import outcomes_of
+from tapjepa.commands.compare.continuous import outcomes_of
 from tapjepa.core.store.runs import open_runs
 from tapjepa.extract.backbone.tokenizer import Tokenizer
-from tapjepa.inference.saved import SavedModel
+from tapjepa.inference.export.saved_model import SavedModel
 from tests import colours
 from tests.conftest import copy_of
 from tests.test_prediction import frames_of

@@ -16,13 +16,16 @@ from tapjepa.core.recipe import BackboneSettings, Recipe
 from tapjepa.core.store.layout import Layout
 from tapjepa.extract.backbone import cost
 from tapjepa.extract.backbone.architecture import Architecture
-from tapjepa.extract.backbone.batches import batch_clips
 from tapjepa.extract.backbone.checkpoints import Checkpoint
-from tapjepa.extract.backbone.cost import clip_flops, extraction_bytes, released_architecture
+from tapjepa.extract.backbone.cost import (
+    batch_clips,
+    clip_flops,
+    extraction_bytes,
+    released_architecture,
+)
 from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.backbone.networks import Networks
-from tapjepa.extract.backbone.timing import clips_per_second
-from tapjepa.extract.backbone.tokenizer import Tokenizer
+from tapjepa.extract.backbone.tokenizer import Tokenizer, clips_per_second
 from tests.fake_memory import peak_bytes
 from tests.simulated_gpu import CUDA, H100, T4
 from tests.test_backbone import hollow_checkpoint, load, released_shapes

@@ -13,13 +13,13 @@ from tapjepa.core.data.labels import Classes
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.runs import open_runs
-from tapjepa.probe import replica as replica_module
-from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.model import AttentiveProbe
-from tapjepa.probe.replica import Replica
-from tapjepa.probe.runner import ProbeRunner
-from tapjepa.probe.step import Batch, Stepper
-from tapjepa.probe.timing import random_batch
+from tapjepa.probe.models.attentive import AttentiveProbe
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.models.shape import ProbeShape
+from tapjepa.probe.training import replica as replica_module
+from tapjepa.probe.training.replica import Replica
+from tapjepa.probe.training.step import Batch, Stepper
+from tapjepa.probe.training.timing import random_batch
 from tests.fake_memory import peak_bytes
 from tests.gpus import never_waiting
 from tests.simulated_gpu import H100, T4, simulated_gpu

@@ -5,7 +5,7 @@ import pytest
 
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video import clips
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources.source import Source
 from tests import videos
 from tests.cutting import SIX_SECONDS, cut, due
 from tests.encodings import Encoding, x264, x265

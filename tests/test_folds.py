@@ -6,7 +6,7 @@ import pytest
 
 import tapjepa
 from tapjepa import TapJepaError
-from tapjepa.commands.compare import compare
+from tapjepa.commands.compare.runs import compare
 from tapjepa.core.store.runs import TEST, open_folds
 from tapjepa.core.store.work import Work
 from tapjepa.pilot.trial import sample_of

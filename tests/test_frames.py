@@ -11,12 +11,13 @@ import pytest
 
 from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.core.errors import VideoError
-from tapjepa.extract.video import clips, decord_reader
+from tapjepa.extract.video import clips
 from tapjepa.extract.video.augment import evaluation_pixels
-from tapjepa.extract.video.decord_reader import DecordReader
-from tapjepa.extract.video.plain_reader import PlainReader
-from tapjepa.extract.video.seeking_reader import SeekingReader
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.readers import with_decord as decord_reader
+from tapjepa.extract.video.readers.plain import PlainReader
+from tapjepa.extract.video.readers.seeking import SeekingReader
+from tapjepa.extract.video.readers.with_decord import DecordReader
+from tapjepa.extract.video.sources.source import Source
 from tests import videos
 from tests.cutting import SIX_SECONDS, STARTS, cut, due
 from tests.encodings import Encoding, x264, x265

@@ -19,8 +19,8 @@ from tapjepa.core.scoring.metrics import (
 )
 from tapjepa.core.scoring.objectives import CrossEntropy, FocalLoss, focal_logit
 from tapjepa.fuse.ensemble import Ensemble, Members
-from tapjepa.fuse.fitting import fit_fusion
 from tapjepa.fuse.ranking import Ranker
+from tapjepa.fuse.tuning.settings import fit_fusion
 
 FIELDS = ("verb", "noun", "action")
 

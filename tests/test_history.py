@@ -19,13 +19,13 @@ from tapjepa.core.scoring.objectives import CrossEntropy
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.runs import HOLDOUT, TEST, open_runs
 from tapjepa.fuse.ensemble import Ensemble
-from tapjepa.fuse.fitting import Remembered, fit_fusion
+from tapjepa.fuse.figures.summary import Summary
 from tapjepa.fuse.fusion import Fusion
-from tapjepa.fuse.history import SMOOTHING_ACTIONS, History
-from tapjepa.fuse.history_fitting import sample_rivals
-from tapjepa.fuse.memory import HALF_LIVES_NS, Scan
-from tapjepa.fuse.summary import Summary
-from tapjepa.probe.schedule import actions_seen
+from tapjepa.fuse.history.recall import HALF_LIVES_NS, Scan
+from tapjepa.fuse.history.reranking import SMOOTHING_ACTIONS, History
+from tapjepa.fuse.tuning.history_weights import sample_rivals
+from tapjepa.fuse.tuning.settings import Remembered, fit_fusion
+from tapjepa.probe.training.schedule import actions_seen
 from tests import colours
 from tests.conftest import copy_of
 from tests.test_fusion import fused, members

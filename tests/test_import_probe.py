@@ -16,7 +16,7 @@ from PIL import Image
 import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.extract.video.augment import evaluation_pixels
-from tapjepa.inference import meta_probes
+from tapjepa.inference.export import meta_probes
 from tests.meta_probes import ABSENT_NOUNS, column_ids, make_probe, probabilities, save_probe
 from tests.test_downloads import CUT, server  # noqa: F401
 from tests.toys import cli, files_in, flip_a_bit, make_checkpoint, sets

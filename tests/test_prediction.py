@@ -12,7 +12,7 @@ from tapjepa import TapJepaError
 from tapjepa.core.recipe import Recipe
 from tapjepa.inference import probes as resident
 from tapjepa.inference.backbone_check import REPEAT, predictor_errors
-from tapjepa.probe.runner import ProbeRunner
+from tapjepa.probe.models.build_and_run import ProbeRunner
 from tests import videos
 from tests.conftest import copy_of
 from tests.toys import (

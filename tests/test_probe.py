@@ -19,11 +19,11 @@ from tapjepa.core.scoring.objectives import (
     objective_for,
 )
 from tapjepa.core.store.layout import Layout
-from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.model import AttentiveProbe
-from tapjepa.probe.runner import ProbeRunner
-from tapjepa.probe.schedule import rate_factor, tokens_to_keep
-from tapjepa.probe.step import Stepper
+from tapjepa.probe.models.attentive import AttentiveProbe
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.models.shape import ProbeShape
+from tapjepa.probe.training.schedule import rate_factor, tokens_to_keep
+from tapjepa.probe.training.step import Stepper
 
 FIELDS = ("verb", "noun", "action")
 CLASSES = Classes(

@@ -15,13 +15,14 @@ from hypothesis import strategies as st
 
 from tapjepa import TapJepaError
 from tapjepa.core.store.work import lock_file
-from tapjepa.core.system import board
-from tapjepa.core.system.board import Board
+from tapjepa.core.system import job_messages as messages
+from tapjepa.core.system.job_messages import JobMessages
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank
-from tapjepa.probe import loop, pacing, teams
-from tapjepa.probe.runner import ProbeRunner
-from tapjepa.probe.teams import Team
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.training import loop, teams
+from tapjepa.probe.training import teams as pacing
+from tapjepa.probe.training.teams import Team
 from tests import jobs
 from tests.test_training import assert_same_up_to_rounding
 from tests.toys import cli, command, spawn
@@ -77,7 +78,7 @@ def test_a_run_resumes_on_another_number_of_processes(trained, toy, processes):
 
 
 def quick_beats():
-    board.BEAT_SECONDS = 0.05
+    messages.BEAT_SECONDS = 0.05
 
 
 def impatient_groups():
@@ -132,7 +133,8 @@ def test_every_replica_has_one_team_and_no_process_is_idle(processes, replicas):
 def test_a_fast_process_stays_within_the_page_caches_reach_of_a_slow_one():
     store, read, leads = dist.HashStore(), [0, 0], []
     pacers = [
-        pacing.Pacer(Board(store, Rank(n, 2)), Rank(n, 2), pacing.STRETCH_BYTES) for n in range(2)
+        pacing.Pacer(JobMessages(store, Rank(n, 2)), Rank(n, 2), pacing.STRETCH_BYTES)
+        for n in range(2)
     ]
     pacers[1].before_reading((0,), 0)
 

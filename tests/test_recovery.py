@@ -11,7 +11,7 @@ import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
-from tapjepa.probe import loop
+from tapjepa.probe.training import loop
 from tests import jobs
 from tests.conftest import copy_of
 from tests.toys import cli, flip_a_bit

@@ -17,7 +17,7 @@ from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.nn.codec import encode
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.sizing import sized
-from tapjepa.probe.simple import Whitening
+from tapjepa.probe.models.simple import Whitening
 from tests import jobs
 from tests.test_edits import edit
 from tests.test_probe import runner_for

@@ -20,7 +20,7 @@ import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.scoring.metrics import top_columns
-from tapjepa.fuse.challenge import Supervision, untied, write_challenge
+from tapjepa.fuse.challenge.writer import Supervision, untied, write_challenge
 from tests.conftest import copy_of
 from tests.toys import cli, printed, read_zip, sets
 

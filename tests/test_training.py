@@ -17,11 +17,11 @@ from tapjepa.core.recipe import Recipe
 from tapjepa.core.store.runs import HOLDOUT, open_runs
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
-from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.replica import Replica
-from tapjepa.probe.runner import ProbeRunner
-from tapjepa.probe.schedule import Schedule, epoch_views
-from tapjepa.probe.step import Stepper
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.models.shape import ProbeShape
+from tapjepa.probe.training.replica import Replica
+from tapjepa.probe.training.schedule import Schedule, epoch_views
+from tapjepa.probe.training.step import Stepper
 from tests.colours import write_rows
 from tests.toys import cli, sets
 

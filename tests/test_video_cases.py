@@ -5,7 +5,7 @@ import pytest
 
 from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.extract.video.clips import Order, cut_clips
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources.source import Source
 from tests.videos import idle
 
 AT_6_SECONDS = [103, 106, 109, 112, 115, 118, 121, 125]

@@ -7,10 +7,10 @@ import av
 import numpy as np
 import pytest
 
-from tapjepa.extract.choice import choose_source
-from tapjepa.extract.video.display import Display
-from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.stream import stream_frames
+from tapjepa.extract.video.decoding.display import Display
+from tapjepa.extract.video.decoding.stream import stream_frames
+from tapjepa.extract.video.sources.choice import choose_source
+from tapjepa.extract.video.sources.source import Source
 from tests.encodings import x264, x265
 from tests.videos import idle, numbered
 

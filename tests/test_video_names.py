@@ -13,7 +13,7 @@ from tapjepa import TapJepaError
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.data.names import id_meant
 from tapjepa.core.errors import VideoError
-from tapjepa.extract.video.sources import find_sources, first_whole
+from tapjepa.extract.video.sources.source import find_sources, first_whole
 from tests import own_datasets, videos
 from tests.own_datasets import FPS, OwnToy, put_video
 

@@ -13,8 +13,8 @@ from tapjepa.core.data.annotations import Annotations, VideoInfo
 from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.augment import evaluation_pixels
-from tapjepa.extract.video.identity import content_id
-from tapjepa.extract.video.sources import Source, find_sources, first_whole
+from tapjepa.extract.video.sources.identity import content_id
+from tapjepa.extract.video.sources.source import Source, find_sources, first_whole
 from tests import videos
 from tests.encodings import Encoding, x264
 from tests.videos import idle, number_in, numbered

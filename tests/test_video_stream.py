@@ -14,8 +14,8 @@ import pytest
 
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.augment import evaluation_pixels
-from tapjepa.extract.video.sources import Source
-from tapjepa.extract.video.stream import stream_frames
+from tapjepa.extract.video.decoding.stream import stream_frames
+from tapjepa.extract.video.sources.source import Source
 from tests import videos
 from tests.encodings import Encoding, Trickle, x264
 from tests.videos import idle, number_in

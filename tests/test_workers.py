@@ -15,7 +15,7 @@ import pytest
 
 from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.extract.video.clips import Order, cut_clips
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources.source import Source
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 from tests.encodings import x264
 

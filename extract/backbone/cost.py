@@ -14,6 +14,8 @@ TEACHER_WIDTH = 1664
 """The distilled models predict ViT-G's tokens."""
 ALLOCATOR_MARGIN, CONTEXT_BYTES = 1.1, 500_000_000
 """Allowances for the gaps between tensors, and for CUDA's own kernels and workspaces."""
+BATCH_TOKENS = {"cuda": 32768, "cpu": 1280}
+MAX_BATCH_CLIPS = 16
 
 
 def released_architecture(checkpoint: str) -> Architecture | None:
@@ -105,3 +107,8 @@ def _token_bytes(architecture: Architecture, product_bytes: int) -> int:
     # The last tap, all four concatenated, that in the product's precision, and the product.
     joining = 5 * stream + 5 * product_bytes * width if architecture.joins_taps else 0
     return pixels + taps + max(attention, mlp, joining)
+
+
+def batch_clips(layout: Layout, device_type: str) -> int:
+    """Enough tokens to fill the device. It depends on nothing that could differ on resuming."""
+    return min(MAX_BATCH_CLIPS, max(1, BATCH_TOKENS[device_type] // layout.unpooled_tokens))

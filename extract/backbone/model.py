@@ -31,10 +31,10 @@ from tapjepa.extract.backbone.networks import (
     RunBlock,
     empty_networks,
     load_networks,
+    slice_rotation,
     stream_networks,
 )
 from tapjepa.extract.backbone.precision import resolve_precision, resolve_products
-from tapjepa.extract.backbone.rotary import slice_rotation
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN
 
 WEIGHTS_KEY = "the digest of backbone.checkpoint"

@@ -1,4 +1,4 @@
-"""The V-JEPA 2 and 2.1 encoder and predictor. Parameters carry Meta's names."""
+"""The V-JEPA encoder and predictor, with their rotary positions."""
 
 import copy
 from collections.abc import Callable, Collection
@@ -14,14 +14,50 @@ from tapjepa.extract.backbone.architecture import Architecture, Stack
 from tapjepa.extract.backbone.catalogue import TAPS
 from tapjepa.extract.backbone.checkpoints import Checkpoint
 from tapjepa.extract.backbone.int8 import use_int8
-from tapjepa.extract.backbone.rotary import paired_halves
 
+PRETRAINING_GRID = 16
 EPSILON = 1e-6
 PATCH = (3, SLICE_FRAMES, PATCH_PIXELS, PATCH_PIXELS)
 
 Weights = dict[str, Tensor]
 RunBlock = Callable[..., Tensor]
 """`Block.forward`, perhaps compiled. One compiled function serves every block of a shape."""
+
+
+def paired_halves(head_width: int) -> Tensor:
+    """The order of channels, evens and then odds, that puts Meta's pairs half a head apart.
+
+    Attention is unchanged when q and k share an order, and halves swap faster than neighbours.
+    """
+    return torch.arange(head_width).view(-1, 2).T.flatten()
+
+
+def slice_rotation(
+    times: range,
+    grid: tuple[int, int],
+    head_width: int,
+    version_2_1: bool,
+    rescale: bool,
+    device: torch.device,
+) -> Rotation:
+    """The factors for the tokens of these time slices, in time, row, column order."""
+    axes = [torch.tensor(times, dtype=torch.float64)]
+    for side in grid:
+        stretch = (PRETRAINING_GRID - 1) / max(side - 1, 1) if rescale else 1
+        axes.append(torch.arange(side, dtype=torch.float64) * stretch)
+    positions = torch.cartesian_prod(*axes)
+
+    pairs = head_width // 3 // 2
+    channels = torch.arange(2 * pairs, dtype=torch.float64)
+    # V-JEPA 2 gives the two channels of a pair different angles. That is no true rotation, but
+    # its weights were trained so.
+    frequencies = 10000 ** -((channels // 2 if version_2_1 else channels % pairs) / pairs)
+    angles = torch.zeros(len(positions), head_width, dtype=torch.float64)
+    angles[:, : 6 * pairs] = (positions[:, :, None] * frequencies).flatten(1)
+
+    angles = angles[None, :, None, None, paired_halves(head_width)]
+    signs = torch.tensor([-1, 1]).repeat_interleave(head_width // 2)
+    return Rotation(*(x.to(device, torch.float32) for x in (angles.cos(), angles.sin() * signs)))
 
 
 def _blocks(stack: Stack) -> nn.ModuleList:

@@ -1,5 +1,6 @@
 """From clips to their stored records, keeping the device busy."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 
 from tapjepa.core.arrays import Bytes
-from tapjepa.core.data.windows import SECOND_NS, ClipId, Window
+from tapjepa.core.data.windows import EVALUATION, SECOND_NS, ClipId, Window
 from tapjepa.core.nn.codec import encode
-from tapjepa.core.store.layout import Layout
-from tapjepa.extract.backbone.batches import batch_clips
+from tapjepa.core.store.layout import PATCH_PIXELS, Layout
+from tapjepa.extract.backbone.cost import batch_clips
 from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.video.clips import Clip
 
@@ -81,3 +82,16 @@ class Tokenizer:
                 clip.key, gap, clip.frame_times, clip.stand_in_frames, overflowed
             )
             yield Record(clip, np.concatenate([encoded.numpy(), provenance]), overflowed)
+
+
+def clips_per_second(tokenizer: Tokenizer, batches: int) -> float:
+    """The rate after one batch that loads the weights and compiles."""
+    layout = tokenizer.layout
+    side = layout.grid * PATCH_PIXELS
+    noise = np.random.default_rng(0).integers(0, 256, (layout.frames, side, side, 3), np.uint8)
+    clip = Clip(ClipId(EVALUATION, 0, "noise", "noise", 0), noise, [0.0] * layout.frames, 0)
+    batch = [clip] * batch_clips(layout, tokenizer.backbone.device.type)
+    list(tokenizer.records(batch))
+    started = time.perf_counter()
+    count = sum(1 for _ in tokenizer.records(batch * batches))
+    return count / (time.perf_counter() - started)

@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from tapjepa.core.data.windows import ClipId, Window, clip_seed
 from tapjepa.core.errors import VideoError, first_few
 from tapjepa.extract.video.augment import Augmentation, Pixels, evaluation_pixels
-from tapjepa.extract.video.sources import Source
+from tapjepa.extract.video.sources.source import Source
 from tapjepa.extract.video.timeline import DamageFound, FrameReader, Heartbeat, Pick
 
 OPEN_CLIP_BYTES = 900_000_000
@@ -151,3 +153,28 @@ def _augmentation(order: Order[Key]) -> Augmentation | None:
         return None
     rng = np.random.default_rng(order.augmentation_seed)
     return Augmentation(rng, order.resolution, order.may_flip)
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """What a decoding worker needs to know of a recipe."""
+
+    window: Window
+    resolution: int
+    may_flip: bool
+    use_decord: bool = False
+
+    def cut(
+        self, source: Source, clips: Sequence[ClipId], beat: Heartbeat
+    ) -> Iterator[Clip[ClipId] | NoFrame[ClipId]]:
+        """A decoding task that gives the pixels of these clips, in any order."""
+        return cut_clips(source, list(map(self.order, clips)), self.use_decord, beat)
+
+    def order(self, clip: ClipId) -> Order[ClipId]:
+        """Only draws are augmented."""
+        seed = None
+        if clip.view.kind == "draw":
+            # A child stream, so that the pixels' parameters are independent of the gap.
+            (seed,) = clip_seed(self.window.seed, clip.action_id, clip.view.number).spawn(1)
+        instants = self.window.instants_ns(self.window.cutoff_ns(clip))
+        return Order(clip, instants, self.resolution, seed, self.may_flip)

@@ -24,7 +24,7 @@ from tapjepa.fuse.continuous.outlook import (
 )
 from tapjepa.fuse.continuous.routine import Routine, Routines
 from tapjepa.fuse.members import Selection, scanned_chances
-from tapjepa.fuse.trials import FOLDS
+from tapjepa.fuse.tuning.trials import FOLDS
 
 
 class Calibration(BaseModel, frozen=True, extra="forbid"):

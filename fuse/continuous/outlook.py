@@ -12,8 +12,8 @@ from tapjepa.core.data.moments import UNKNOWN, WAIT_BINS
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.scoring.objectives import softmax
 from tapjepa.core.scoring.outputs import WAIT, ByOutput, Output, Outputs
-from tapjepa.fuse.contests import Contests
 from tapjepa.fuse.continuous.routine import Chances, Routines, Tracker
+from tapjepa.fuse.tuning.likelihood import Contests
 
 FLOOR = 1e-6
 """No evidence rules a class out altogether."""

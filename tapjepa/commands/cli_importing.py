@@ -54,8 +54,8 @@ def convert(
     ] = None,
 ) -> None:
     """Write train.csv from tables of actions, or from a label for each frame."""
-    from tapjepa.commands.convert import Naming, convert
-    from tapjepa.commands.label_files import Reading
+    from tapjepa.commands.convert.label_files import Reading
+    from tapjepa.commands.convert.run import Naming, convert
 
     reading = Reading.of(columns or (), unit, fps, first_frame, background or ["background"])
     print(convert(sources, out, reading, Naming.of(participant, rename), validation or ()))
@@ -68,7 +68,7 @@ def convert_rulstm(
     split: Annotated[int, Option(min=1, help="Which of EGTEA's splits.")] = 1,
 ) -> None:
     """Turn RULSTM's lists for EK-55 or EGTEA Gaze+ into plain csv files."""
-    from tapjepa.commands.rulstm import convert
+    from tapjepa.commands.convert.rulstm import convert
 
     print(convert(folder, out, split))
 
@@ -86,8 +86,8 @@ def import_probe(
 ) -> None:
     """Turn one of Meta's trained EK-100 probes into a model that `predict --model` reads."""
     from tapjepa.core.system.console import say
-    from tapjepa.inference.card import METAS_CAVEAT
-    from tapjepa.inference.meta_probes import import_probe
+    from tapjepa.inference.export.card import METAS_CAVEAT
+    from tapjepa.inference.export.meta_probes import import_probe
 
     import_probe(probe, annotations, out, sets or ())
     say(METAS_CAVEAT)

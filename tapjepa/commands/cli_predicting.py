@@ -64,7 +64,7 @@ def predict(
     from tapjepa.commands import printing
     from tapjepa.core.system.console import say
     from tapjepa.inference.model import is_stream, load_model
-    from tapjepa.inference.prediction import Drawings
+    from tapjepa.inference.predict import Drawings
     from tapjepa.inference.times import times_of
 
     # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
@@ -107,7 +107,7 @@ def export(
 ) -> None:
     """Write runs as one folder that `predict --model` reads."""
     from tapjepa.core.store.runs import parse_replicas
-    from tapjepa.inference.export import export
+    from tapjepa.inference.export.run import export
 
     fusion = open_fusion(work, runs, saved, sets)
     most = max(run.recipe.probe.replicas for run in fusion.runs)
@@ -127,7 +127,7 @@ def check_backbone(
     device: flags.Device = "auto",
 ) -> None:
     """Measure the predictor's error against the real future, for each of its settings."""
-    from tapjepa.extract.settings import choose_recipe
+    from tapjepa.extract.plan import choose_recipe
     from tapjepa.inference.backbone_check import check_backbone
 
     print(check_backbone(video, at or (), choose_recipe(recipe, None, sets or ()), device))

@@ -41,7 +41,7 @@ def train_probes(
 
     name = only_one(run, "--run") or "default"
     opened = Work.borrow(work, store) if store else Work.open(work)
-    from tapjepa.probe.train import Options, train_probes
+    from tapjepa.probe.training.run import Options, train_probes
 
     train_probes(
         opened, name, sets or (), Options(device, replicas, compiled, cache_gb, tensorboard, recipe)
@@ -61,7 +61,7 @@ def add_run(
 ) -> None:
     """Make a run of another model's scores, to compare and fuse it like any other."""
     from tapjepa.core.store.work import Work
-    from tapjepa.fuse.imported import add_run
+    from tapjepa.fuse.challenge.added_runs import add_run
 
     only_one(validation, "--validation")
     run = add_run(Work.open(work), name, validation[0], only_one(test, "--test"), scores, balanced)
@@ -85,8 +85,8 @@ def submission(
     out: Annotated[Path | None, Option(metavar="FILE.zip", help="By default in the run.")] = None,
 ) -> None:
     """Fuse the scores and write the challenge file."""
-    from tapjepa.fuse.submission import default_rows, write_submission
-    from tapjepa.fuse.summary import Summary
+    from tapjepa.fuse.challenge.submission import default_rows, write_submission
+    from tapjepa.fuse.figures.summary import Summary
 
     fusion = open_fusion(work, runs, saved, sets)
     rows = split or default_rows(fusion)
@@ -121,8 +121,10 @@ def compare(
     as_latex: Annotated[bool, Option("--latex", help="Print a LaTeX table.")] = False,
 ) -> None:
     """Print a table of runs: the settings that differ, top-1, top-5 and MT5R."""
-    from tapjepa.commands import compare_continuous, compare_tables, confusion_tables
-    from tapjepa.commands.compare import compare
+    from tapjepa.commands.compare import confusion as confusion_tables
+    from tapjepa.commands.compare import continuous as continuous_tables
+    from tapjepa.commands.compare import tables as run_tables
+    from tapjepa.commands.compare.runs import compare
 
     if as_json + as_csv + as_latex > 1:
         raise TapJepaError("Give one of --json, --csv and --latex.")
@@ -130,7 +132,7 @@ def compare(
         raise TapJepaError("--confusion gives a matrix for each run, and takes no --by.")
     if continuous and (confusion or sets or by not in ("run", "participant")):
         raise TapJepaError("--continuous takes no --confusion or --set, and only --by participant.")
-    tables = compare_continuous if continuous else confusion_tables if confusion else compare_tables
+    tables = continuous_tables if continuous else confusion_tables if confusion else run_tables
     writers = {tables.as_json: as_json, tables.as_csv: as_csv, tables.as_latex: as_latex}
     write = next((write for write, wanted in writers.items() if wanted), tables.as_text)
     if continuous:
@@ -153,7 +155,7 @@ def evaluate(
 ) -> None:
     """Print a file's MT5R: overall, on unseen participants and on tail classes."""
     from tapjepa.commands.formats import as_json_text
-    from tapjepa.fuse.evaluation import evaluate, figures_as_json, figures_as_text
+    from tapjepa.fuse.figures.any_file import evaluate, figures_as_json, figures_as_text
 
     figures, difference = evaluate(file, annotations, only_one(against, "--against"), split)
     if as_json:
@@ -175,9 +177,9 @@ def report(
     out: Annotated[Path | None, Option(metavar="FILE.html", help="By default in the run.")] = None,
 ) -> None:
     """Write one HTML page about a run, finished or not."""
-    from tapjepa.commands.compare import compare
+    from tapjepa.commands.compare.runs import compare
     from tapjepa.core.store.runs import Run, find_runs, fold_folders, open_folds
-    from tapjepa.fuse.submission import fusion_settings
+    from tapjepa.fuse.challenge.submission import fusion_settings
     from tapjepa.report.page import fusion_so_far, write_report, write_results_report
 
     name = only_one(run, "--run") or "default"
@@ -207,8 +209,8 @@ def open_fusion(
 ) -> "Fusion":
     """The runs that `--run` names, under the settings of `--fusion` and `--set`."""
     from tapjepa.core.store.runs import open_runs
+    from tapjepa.fuse.challenge.submission import fusion_settings
     from tapjepa.fuse.fusion import Fusion
-    from tapjepa.fuse.submission import fusion_settings
 
     runs = open_runs(root, names or ["default"])
     return Fusion(runs, fusion_settings(runs, only_one(saved, "--fusion"), sets or ()))

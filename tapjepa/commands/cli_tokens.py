@@ -17,7 +17,7 @@ from tapjepa.core.system.processes import (
 )
 
 if TYPE_CHECKING:
-    from tapjepa.commands.job_cost import Rates
+    from tapjepa.commands.check.job_cost import Rates
     from tapjepa.core.data.annotations import Annotations
     from tapjepa.core.store.request import Request
 
@@ -63,8 +63,8 @@ def check(
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Plan the disk, hours and GPU memory of a job. With --data, check the videos too."""
-    from tapjepa.commands.check import check
-    from tapjepa.commands.estimates import Machine
+    from tapjepa.commands.check.estimates import Machine
+    from tapjepa.commands.check.run import check
     from tapjepa.extract.options import Options
 
     root, options = work or Path.cwd(), Options(device, workers, compiled, timeout_seconds=timeout)
@@ -181,7 +181,7 @@ def status(work: flags.WorkFolder = WORK, as_json: flags.Json = False) -> None:
 
 
 def _rates(cores: int | None, tflops: float, decoding_speed: float, disk_gbps: float) -> "Rates":
-    from tapjepa.commands.job_cost import Rates
+    from tapjepa.commands.check.job_cost import Rates
 
     memory = processes.memory_bytes()
     return Rates(cores or processes.cores(), memory, tflops, decoding_speed, disk_gbps)
@@ -196,7 +196,7 @@ def _request(
 ) -> "Request":
     from tapjepa.core.data.folder import read_annotations
     from tapjepa.core.store.request import Request
-    from tapjepa.extract.settings import choose_recipe
+    from tapjepa.extract.plan import choose_recipe
 
     chosen = choose_recipe(recipe, root, sets or ())
     read = read_annotations(annotations)

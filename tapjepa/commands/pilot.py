@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tapjepa.commands.estimates import describe_rates, format_flops
+from tapjepa.commands.check.estimates import describe_rates, format_flops
+from tapjepa.commands.check.job_cost import JobCost, Rates
 from tapjepa.commands.formats import as_json_text
-from tapjepa.commands.job_cost import JobCost, Rates
 from tapjepa.core.data.annotations import Annotations
 from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.recipe import Recipe

@@ -14,7 +14,7 @@ from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.console import format_bytes, say
 from tapjepa.core.system.locks import locked
 from tapjepa.extract.plan import clip_bytes
-from tapjepa.probe.schedule import epoch_views
+from tapjepa.probe.training.schedule import epoch_views
 
 
 class _Surplus(NamedTuple):

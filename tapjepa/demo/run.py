@@ -12,11 +12,11 @@ from tapjepa.core.system.console import say
 from tapjepa.demo.dataset import render_dataset
 from tapjepa.extract.options import Options
 from tapjepa.extract.run import extract
+from tapjepa.fuse.challenge.submission import write_submission
+from tapjepa.fuse.figures.summary import Summary
 from tapjepa.fuse.fusion import Fusion
-from tapjepa.fuse.submission import write_submission
-from tapjepa.fuse.summary import Summary
-from tapjepa.inference.prediction import predict
-from tapjepa.probe import train as training
+from tapjepa.inference.predict import predict
+from tapjepa.probe.training import run as training
 from tapjepa.report.page import write_report
 
 NOTICE = "The demo's data is rendered, not filmed. Its figures say nothing of accuracy on EK-100."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tapjepa.core.data.labels import FieldName
-from tapjepa.fuse.memory import describe_remembered
+from tapjepa.fuse.history.recall import describe_remembered
 
 
 @dataclass(frozen=True)

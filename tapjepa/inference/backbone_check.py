@@ -17,7 +17,7 @@ from tapjepa.core.store.layout import SLICE_FRAMES
 from tapjepa.core.system.console import format_table, progress
 from tapjepa.extract.backbone.model import Backbone, target_slice
 from tapjepa.extract.footage import Footage, start_ns
-from tapjepa.extract.orders import Cutter
+from tapjepa.extract.video.clips import Cutter
 from tapjepa.inference.times import clips_needed
 
 REPEAT = "repeat the last slice"

@@ -10,7 +10,7 @@ from tapjepa.core.system.console import say
 from tapjepa.fuse.continuous.alerts import USUAL_FALSE_ALARMS, Alarm, threshold_for
 from tapjepa.fuse.continuous.outlook import Outlook, Witness
 from tapjepa.inference.answers import ContinuousPrediction, Guess, Prediction, Wait
-from tapjepa.inference.saved import SavedModel
+from tapjepa.inference.export.saved_model import SavedModel
 
 NONE = "none"
 ONLY_WHICH = (

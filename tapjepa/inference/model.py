@@ -23,18 +23,17 @@ from tapjepa.extract.backbone.model import Backbone
 from tapjepa.extract.backbone.precision import describe_arithmetic, has_int8
 from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.extract.breaks import unless_blind
-from tapjepa.extract.collector import Frame, array_frames, collect_clips, decoded_frames
 from tapjepa.extract.footage import Footage, naming, start_ns
-from tapjepa.extract.orders import Cutter
-from tapjepa.extract.video.clips import Clip
-from tapjepa.extract.video.stream import stream_frames
-from tapjepa.extract.video.watchdog import Watchdog
+from tapjepa.extract.stream_clips import Frame, array_frames, collect_clips, decoded_frames
+from tapjepa.extract.video.clips import Clip, Cutter
+from tapjepa.extract.video.decoding.stream import stream_frames
+from tapjepa.extract.video.decoding.watchdog import Watchdog
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Prediction
+from tapjepa.inference.export.saved_model import SavedModel
 from tapjepa.inference.lookout import lookout_for
 from tapjepa.inference.probes import ResidentProbes
-from tapjepa.inference.saved import SavedModel
 from tapjepa.inference.session import Onlooker, Session
 from tapjepa.inference.threads import only_latest, read_ahead
 from tapjepa.inference.times import Schedule, Times, times_of

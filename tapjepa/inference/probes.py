@@ -15,10 +15,10 @@ from tapjepa.core.recipe import Recipe
 from tapjepa.core.scoring.outputs import ByOutput
 from tapjepa.core.system.console import say
 from tapjepa.fuse.ensemble import Ensemble, Members
-from tapjepa.fuse.memory import recognised
-from tapjepa.inference.saved import ProbeId, SavedModel
-from tapjepa.probe.cost import ProbeShape
-from tapjepa.probe.runner import ProbeRunner
+from tapjepa.fuse.history.recall import recognised
+from tapjepa.inference.export.saved_model import ProbeId, SavedModel
+from tapjepa.probe.models.build_and_run import ProbeRunner
+from tapjepa.probe.models.shape import ProbeShape
 
 MOST_MEMORY_FOR_PROBES = 0.6
 PARAMETER_BYTES = 4

@@ -9,12 +9,12 @@ from tapjepa.core.scoring.metrics import top_columns
 from tapjepa.core.system.console import say
 from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.extract.video.clips import Clip
-from tapjepa.fuse.memory import Memory, remembered_names
+from tapjepa.fuse.history.recall import Memory, remembered_names
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Guess, Prediction
+from tapjepa.inference.export.saved_model import ModelDocument
 from tapjepa.inference.lookout import Lookout
 from tapjepa.inference.probes import Reading, ResidentProbes
-from tapjepa.inference.saved import ModelDocument
 
 Onlooker = Callable[[Clip[ClipId]], None]
 """Is shown the clip of each prediction."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tapjepa.core.arrays import Doubles, Ints
 from tapjepa.core.data.annotations import Actions
 from tapjepa.pilot.tokens import Narrowed
-from tapjepa.probe.schedule import rate_factor
+from tapjepa.probe.training.schedule import rate_factor
 
 FOLDS, SEEDS, QUERIES = 8, 3, 8
 EPOCHS, FEWEST_STEPS, BATCH_CLIPS = 20, 300, 32

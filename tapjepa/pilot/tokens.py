@@ -23,13 +23,13 @@ from tapjepa.core.store.layout import Layout
 from tapjepa.core.system.console import format_bytes, progress, say
 from tapjepa.extract.backbone.model import Backbone, Tokens
 from tapjepa.extract.backbone.precision import describe_arithmetic
-from tapjepa.extract.decoding import decode_clips
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Room, encoder_width
+from tapjepa.extract.run import decode_clips
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip
 from tapjepa.extract.video.workers import Failure
-from tapjepa.probe.simple import Whitening
+from tapjepa.probe.models.simple import Whitening
 
 COMPONENTS = 96
 BASIS_CLIPS, BASIS_BYTES = 64, 3_000_000_000

@@ -23,7 +23,7 @@ from tapjepa.extract.options import Options
 from tapjepa.extract.plan import backbone_architecture
 from tapjepa.extract.row_checks import check_rows
 from tapjepa.extract.survey import survey
-from tapjepa.extract.video.sources import find_sources
+from tapjepa.extract.video.sources.source import find_sources
 from tapjepa.pilot.probes import CrossValidation, Outcomes
 from tapjepa.pilot.tokens import narrowed_tokens
 

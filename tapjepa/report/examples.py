@@ -12,10 +12,10 @@ from tapjepa.core.data.windows import SECOND_NS, Window
 from tapjepa.core.scoring.metrics import leading_metric
 from tapjepa.core.store.runs import HOLDOUT
 from tapjepa.extract.footage import jpeg_stills
-from tapjepa.extract.video.sources import Source, find_sources
+from tapjepa.extract.video.sources.source import Source, find_sources
+from tapjepa.fuse.figures.summary import Summary
 from tapjepa.fuse.fusion import Fusion
-from tapjepa.fuse.memory import describe_remembered, remembered_names
-from tapjepa.fuse.summary import Summary
+from tapjepa.fuse.history.recall import describe_remembered, remembered_names
 
 EXAMPLES, OBSERVED_STILLS = 3, 4
 FUTURE_NS = (0, SECOND_NS // 4)

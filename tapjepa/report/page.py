@@ -16,7 +16,6 @@ from tapjepa.core.scoring.metrics import class_mean, leading_metric, subset_figu
 from tapjepa.core.store.replicas import EpochEntry
 from tapjepa.core.store.runs import HOLDOUT, TEST, Run
 from tapjepa.core.system.files import write_bytes
-from tapjepa.fuse.confusion import confusions
 from tapjepa.fuse.continuous.figures import (
     ASKED_RATES,
     NO_VIDEO,
@@ -24,10 +23,11 @@ from tapjepa.fuse.continuous.figures import (
     measures,
     unseen_outcomes,
 )
+from tapjepa.fuse.figures.confusion import confusions
+from tapjepa.fuse.figures.summary import BALANCED, MODEL, PAPER, Summary, Table, against_baseline
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.members import Selection
 from tapjepa.fuse.results import METRIC_NAMES, Metric, MetricFigures, Results
-from tapjepa.fuse.summary import BALANCED, MODEL, PAPER, Summary, Table, against_baseline
 from tapjepa.report import charts
 from tapjepa.report.examples import choose_examples
 

@@ -10,12 +10,13 @@ import numpy as np
 from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Annotations
 from tapjepa.core.data.edits import in_numbering_of
-from tapjepa.core.data.folds import fold_participants, keeping_out
 from tapjepa.core.data.holdout import (
     USUAL_FRACTION,
     copies_of,
+    fold_participants,
     holdout_rows,
     holdout_split,
+    keeping_out,
 )
 from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.data.windows import View

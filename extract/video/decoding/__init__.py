@@ -1,0 +1,1 @@
+"""Decoding a video from its start as a player would: its length, clock, damage and picture."""

@@ -1,0 +1,1 @@
+"""The challenge file: writing ours, and reading those of other tools."""

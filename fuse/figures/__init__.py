@@ -1,0 +1,1 @@
+"""The figures of a fusion, of a cross-validation, and of any tool's file."""

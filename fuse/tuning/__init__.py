@@ -1,0 +1,1 @@
+"""Fitting the few numbers of fusion on held-out videos."""

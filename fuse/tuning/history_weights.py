@@ -1,0 +1,107 @@
+"""Fitting history's weights by the likelihood of held-out labels, and seeing whether they win."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tapjepa.core.arrays import Doubles, Floats, Ints, Mask
+from tapjepa.core.data.labels import FieldName
+from tapjepa.fuse.history.recall import HALF_LIVES_NS
+from tapjepa.fuse.history.reranking import History, HistoryWeights
+from tapjepa.fuse.tuning.likelihood import Contests
+from tapjepa.fuse.tuning.trials import CrossValidation, Trial
+
+RIVALS = 64
+RIDGE, EVENNESS = 1.0, 10.0
+
+
+def _stiffness(count: int) -> Doubles:
+    """The penalty on weights. A feature's are mostly kept alike over the half-lives."""
+    half_lives = len(HALF_LIVES_NS)
+    from_their_mean = np.eye(half_lives) - 1 / half_lives
+    stiffness = RIDGE * np.eye(count)
+    stiffness[1:, 1:] += EVENNESS * np.kron(np.eye((count - 1) // half_lives), from_their_mean)
+    return stiffness
+
+
+def hold_contests(
+    history: History, recollections: Iterable[tuple[Ints, Floats]], log_p: Floats, trial: Trial
+) -> dict[FieldName, Contests]:
+    """Each field's contests. Which rivals a row gets depends on no other row's label."""
+    classes, contests = history.classes, dict[FieldName, Contests]()
+    rng = np.random.default_rng(0)
+    for rows, recalled in recollections:
+        features, has_clip = history.features(recalled), ~np.isnan(log_p[rows, 0])
+        for field, span in classes.spans.items():
+            own, true = np.nan_to_num(log_p[rows, span]), trial.columns[field][rows]
+            picked, offsets = sample_rivals(own, true, rng)
+            places = np.arange(len(rows))[:, None]
+            evidence = [own[None, places, picked], features[:, places, picked + span.start]]
+            joined = np.concatenate(evidence).transpose(1, 2, 0)
+            if field not in contests:
+                shape = (len(log_p), *joined.shape[1:])
+                empty = np.zeros(shape, "f4"), np.zeros(shape[:2], "f4"), np.zeros(shape[0], bool)
+                contests[field] = Contests(*empty)
+            contests[field].evidence[rows] = joined - joined[:, :1]
+            contests[field].offsets[rows] = offsets
+            is_trained = (true >= 0) & (classes.counts[field][true] > 0)
+            contests[field].is_usable[rows] = has_clip & is_trained
+    return contests
+
+
+def sample_rivals(log_p: Floats, true: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    """Each row's true column and some others, with the log of how many each stands for.
+
+    This is priority sampling: likely classes are always taken, and an unlikely one counts for more.
+    """
+    count = min(RIVALS, log_p.shape[1] - 1)
+    importance = np.exp(log_p.clip(min=-60) / 2)
+    priority = importance / (1 - rng.random(log_p.shape, np.float32))
+    np.put_along_axis(priority, true[:, None], 0, axis=1)
+    order = np.argpartition(-priority, count, axis=1)
+    rivals, threshold = order[:, :count], np.take_along_axis(priority, order[:, count, None], 1)
+    stands_for = np.maximum(1, threshold / np.take_along_axis(importance, rivals, 1))
+    offsets = np.hstack([np.zeros((len(true), 1), np.float32), np.log(stands_for)])
+    return np.hstack([true[:, None], rivals]), offsets
+
+
+class _Fitted(NamedTuple):
+    with_history: HistoryWeights
+    without: HistoryWeights
+    """The clip's own evidence is rescaled here too, so that history gets no credit for that."""
+
+
+class HistoryChooser:
+    """History's weights, where they make held-out labels surely likelier."""
+
+    def __init__(self, contests: dict[FieldName, Contests], trial: Trial) -> None:
+        self._trial = trial
+
+        def fit(rows: Mask) -> _Fitted:
+            return _Fitted(
+                {
+                    f: some.fit(rows, _stiffness(some.evidence.shape[2]))
+                    for f, some in contests.items()
+                },
+                {field: some.fit(rows, _stiffness(1)) for field, some in contests.items()},
+            )
+
+        def measure(choices: list[_Fitted], rows: Ints) -> Doubles:
+            gains = np.zeros((len(choices), len(rows)))
+            for gain, (with_history, without) in zip(gains, choices, strict=True):
+                for field, some in contests.items():
+                    gain += some.log_likelihoods(with_history[field], rows)
+                    gain -= some.log_likelihoods(without[field], rows)
+            return gains
+
+        self._validation = CrossValidation(trial, fit, measure)
+
+    def fitted(self, without: int) -> HistoryWeights:
+        """The weights fitted on all the folds but one."""
+        return self._validation.fitted(without).with_history
+
+    def wins(self, without: int) -> bool:
+        """Whether history wins cross-validation among all the folds but one."""
+        rows, gains = self._trial.folds != without, self._validation.gains(without)
+        return bool(rows.any() and self._trial.sure_gains(gains[None], rows)[0] > 0)

@@ -1,0 +1,141 @@
+"""Choosing the few numbers of fusion on held-out videos.
+
+Weights, history and balance are each judged alone, against the same starting point.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from tapjepa.core.arrays import Floats, Ints
+from tapjepa.core.data.annotations import Actions
+from tapjepa.core.data.labels import Classes, FieldName
+from tapjepa.core.recipe import FusionSettings
+from tapjepa.fuse.balance import Balance, Balances, is_pair, starting_balances
+from tapjepa.fuse.blocks import in_blocks
+from tapjepa.fuse.ensemble import Ensemble
+from tapjepa.fuse.history.reranking import History, HistoryWeights
+from tapjepa.fuse.tuning.history_weights import HistoryChooser, hold_contests
+from tapjepa.fuse.tuning.replica_weights import WeightChooser
+from tapjepa.fuse.tuning.trials import FOLDS, NO_FOLD, Trial
+
+POWERS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
+MIXES = (0.0, 0.25, 0.5, 0.75)
+"""A power of 0 with a mix of 0 ranks as the paper does."""
+
+
+class Remembered(NamedTuple):
+    """History, and what each of some actions remembers."""
+
+    history: History
+    recollections: Callable[[], Iterable[tuple[Ints, Floats]]]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Settings that leave nothing to fit."""
+
+    settings: FusionSettings
+    """Fitted on all the held-out videos, for any other video."""
+    out_of_fold: dict[str, FusionSettings]
+    """For each held-out video, settings that have not seen it."""
+
+
+def fit_fusion(
+    ensemble: Ensemble,
+    held_out: Actions,
+    settings: FusionSettings,
+    fused: Floats,
+    remembered: Remembered | None = None,
+) -> Fit:
+    """`fused` are the held-out scores under the given weights."""
+    classes = ensemble.classes
+    start = starting_balances(settings, classes)
+    if not len(held_out):
+        return Fit(_filled(settings, {}, {}, start), {})
+    trial, log_p = Trial.of(held_out, classes), np.empty_like(fused)
+
+    def convert(block: slice) -> None:
+        log_p[block] = ensemble.objective.log_probability(fused[block])
+
+    in_blocks(convert, *fused.shape)
+    is_balanced = settings.balance == "auto"
+    has_replicas = ensemble.converged.sum() > 1
+    weights = history = None
+    if is_balanced and settings.fit_weights and has_replicas and trial.fold_count == FOLDS:
+        weights = WeightChooser(ensemble, held_out, settings, trial, log_p)
+    if remembered and settings.history != "off" and not settings.history_weights:
+        contests = hold_contests(remembered.history, remembered.recollections(), log_p, trial)
+        history = HistoryChooser(contests, trial)
+    balance = _BalanceChooser(settings, classes, trial, log_p) if is_balanced else None
+
+    def choose(without: int) -> FusionSettings:
+        uses_history = history and (settings.history == "on" or history.wins(without))
+        return _filled(
+            settings,
+            weights.choose(without) if weights else {},
+            history.fitted(without) if history and uses_history else {},
+            balance.choose(without) if balance else start,
+        )
+
+    by_fold = [choose(fold) for fold in range(trial.fold_count)]
+    folds = zip(held_out.video_ids, trial.folds.tolist(), strict=True)
+    return Fit(choose(NO_FOLD), {video: by_fold[fold] for video, fold in folds})
+
+
+class _BalanceChooser:
+    """The power and the mix of each field: the starting ones, unless others surely gain."""
+
+    def __init__(
+        self, settings: FusionSettings, classes: Classes, trial: Trial, log_p: Floats
+    ) -> None:
+        self._trial = trial
+        self._candidates = {
+            field: _candidates(field, settings, classes) for field in classes.fields
+        }
+        self._hits = {f: np.zeros((len(some), len(log_p))) for f, some in self._candidates.items()}
+
+        def judge_block(block: slice) -> None:
+            for field, hits in trial.hits(log_p[block], block, self._candidates).items():
+                self._hits[field][:, block] = hits
+
+        in_blocks(judge_block, len(log_p), 4 * log_p.shape[1])
+
+    def choose(self, without: int) -> Balances:
+        chosen, rows = {}, self._trial.folds != without
+        for field, (start, *others) in self._candidates.items():
+            hits = self._hits[field]
+            best = self._trial.best_challenger(field, hits[1:] - hits[0], rows)
+            chosen[field] = start if best is None else others[best]
+        return chosen
+
+
+def _candidates(field: FieldName, settings: FusionSettings, classes: Classes) -> list[Balance]:
+    """The starting point, and then the others by their distance from it, which settles ties."""
+    start = starting_balances(settings, classes)[field]
+    powers = (start.power,) if field in settings.prior_power else POWERS
+    mixes = MIXES if is_pair(field, classes) and settings.action_mix is None else (start.mix,)
+    grid = [Balance(power, mix) for power, mix in product(powers, mixes)]
+    return sorted(grid, key=lambda b: abs(b.power - start.power) + abs(b.mix - start.mix))
+
+
+def _filled(
+    settings: FusionSettings,
+    fitted: dict[FieldName, Floats],
+    history: HistoryWeights,
+    balances: Balances,
+) -> FusionSettings:
+    """Uniform weights stay unstated, so that the settings suit a run of any size."""
+    values = settings.model_dump()
+    values["fit_weights"] = False
+    values["replica_weights"] |= {field: weights.tolist() for field, weights in fitted.items()}
+    values["history_weights"] |= {field: weights.tolist() for field, weights in history.items()}
+    if settings.history == "off" or not values["history_weights"]:
+        values |= {"history": "off", "history_weights": {}}
+    if settings.balance == "auto":
+        values["prior_power"] = {field: balance.power for field, balance in balances.items()}
+        values["action_mix"] = balances["action"].mix
+    return FusionSettings.model_validate(values)

@@ -1,0 +1,1 @@
+"""Training a run's replicas on stored tokens, and scoring with them."""

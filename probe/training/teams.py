@@ -1,0 +1,144 @@
+"""Dividing replicas among a job's processes, and keeping a machine's processes in step."""
+
+import importlib
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tapjepa.core.system.job_messages import JobMessages
+from tapjepa.core.system.processes import Rank
+
+LONGEST_SAVE = timedelta(hours=2)
+STRETCH_BYTES = 500_000_000
+"""Processes compare their places after reading about this much."""
+LEAD_STRETCHES = 2
+POLL_SECONDS = 0.01
+FINISHED = [2**31]
+
+T = TypeVar("T")
+
+
+class Team(NamedTuple):
+    """The processes that train the same replicas, and this one's place among them."""
+
+    number: int
+    teams: int
+    """How many the job has."""
+    place: int
+    size: int
+
+    @classmethod
+    def of(cls, rank: Rank, replicas: int) -> "Team":
+        """Neighbouring processes, which are usually on one machine, form teams of even sizes."""
+        count = max(1, min(rank.total, replicas))
+        teams = [process * count // rank.total for process in range(rank.total)]
+        number = teams[rank.number]
+        return cls(number, count, rank.number - teams.index(number), teams.count(number))
+
+    @property
+    def is_leader(self) -> bool:
+        """The leader holds the locks, takes the decisions and writes the files."""
+        return self.place == 0
+
+    def dealt(self, replicas: Sequence[int]) -> list[int]:
+        """This team's replicas."""
+        return list(replicas[self.number :: self.teams])
+
+    def my_part(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part of a batch."""
+        return items[self.place :: self.size]
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace a tensor with its sum over the team."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def from_leader(self, value: T) -> T:
+        """The leader's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
+    def to_leader(self, value: T) -> list[T]:
+        """Every member's value, in order. Only the leader gets any."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        dist.gather_object(value, values or None)
+        return values
+
+    def share_buffers(self, probe: nn.Module) -> None:
+        """Give everyone the leader's buffers, such as batch statistics. Those are saved."""
+        if self.size > 1:
+            for buffer in probe.buffers():
+                dist.broadcast(buffer, 0)
+
+    @contextmanager
+    def joined(self, messages: JobMessages, device: torch.device) -> Iterator[None]:
+        """The team's own process group: NCCL on GPUs, and gloo on CPUs.
+
+        The others wait on the messages until the leader comes, however long it waits for its locks.
+        """
+        if self.size == 1:
+            yield
+            return
+        messages.from_process(messages.rank.number - self.place, f"team{self.number}/ready", True)
+        # An optimiser imports this. Imported once the group exists, it would keep the group's
+        # threads alive past its end, and they can abort a finished process as it exits.
+        importlib.import_module("torch._dynamo")
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=messages.section(f"team{self.number}").store,
+            rank=self.place,
+            world_size=self.size,
+            timeout=LONGEST_SAVE,
+        )
+        yield
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+ALONE = Team(0, 1, 0, 1)
+
+
+class Pacer:
+    """Holds this process back while another on its machine is far behind."""
+
+    def __init__(self, messages: JobMessages, on_machine: Rank, batch_bytes: int) -> None:
+        first = messages.rank.number - on_machine.number
+        self._board = messages
+        self._others = sorted(set(range(first, first + on_machine.total)) - {messages.rank.number})
+        self._batches_a_stretch = math.ceil(STRETCH_BYTES / batch_bytes)
+        self._recent: deque[list[int]] = deque(maxlen=LEAD_STRETCHES + 1)
+
+    def before_reading(self, stage: tuple[int, ...], batch: int) -> None:
+        """Wait, if need be, before a batch. Stages, such as (turn, epoch), rise as work goes on.
+
+        A process that has not begun, perhaps because it waits for a lock, holds nobody back.
+        """
+        if not self._others or batch % self._batches_a_stretch:
+            return
+        self._recent.append([*stage, batch])
+        self._board.post(f"place/{self._board.rank.number}", self._recent[-1])
+        for other in self._others:
+            while (self._board.peek(f"place/{other}") or FINISHED) < self._recent[0]:
+                time.sleep(POLL_SECONDS)
+
+    def finish(self) -> None:
+        """Let the others go on without this process."""
+        self._board.post(f"place/{self._board.rank.number}", FINISHED)
+
+    def paced(self, stage: tuple[int, ...], batches: Iterable[T], first: int = 0) -> Iterator[T]:
+        """The same batches, each given only when it is time to read it."""
+        for number, batch in enumerate(batches, start=first):
+            self.before_reading(stage, number)
+            yield batch

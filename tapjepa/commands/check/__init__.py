@@ -1,0 +1,1 @@
+"""`tapjepa check`: a job's problems and its cost, before it starts."""

@@ -1,0 +1,1 @@
+"""`tapjepa compare`: runs side by side, in every format."""

@@ -1,0 +1,1 @@
+"""`tapjepa convert` and `convert-rulstm`: other label files as our csv files."""

@@ -1,0 +1,1 @@
+"""Predictions as pictures, and drawn on their video."""
