@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import first_few
@@ -15,27 +16,27 @@ from tapjepa.core.store.editing import (
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.system.console import progress, say
 from tapjepa.core.system.processes import Rank
-from tapjepa.extract.backbone.model import Backbone
-from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.extract.options import Options
 from tapjepa.extract.shares import passes
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip, Cutter, NoFrame
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
+if TYPE_CHECKING:
+    from tapjepa.extract.backbone.tokenizer import Tokenizer
+
 WRITERS = 4
 QUEUED_WRITES = 4 * WRITERS
 
 
 def fill_store(
-    store: TokenStore, backbone: Backbone, clips: list[ClipId], found: Survey, options: Options
+    store: TokenStore, tokenizer: "Tokenizer", clips: list[ClipId], found: Survey, options: Options
 ) -> None:
     """Extract these clips. Videos that fail are added to the survey."""
     if not clips:
         say(f"Nothing to do: this process has no clip to add to {store.path}.")
         return
-    recipe = store.work.recipe
-    tokenizer = Tokenizer(backbone, store.layout, recipe.window)
+    recipe, backbone = store.work.recipe, tokenizer.backbone
     stand_ins: Counter[str] = Counter()
     written = overflows = 0
     writes: deque[Future[None]] = deque()

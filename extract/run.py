@@ -22,6 +22,7 @@ from tapjepa.core.system.files import remove_abandoned
 from tapjepa.core.system.job_messages import job_messages
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank
+from tapjepa.extract.clips_to_store import fill_store
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, encoder_width
 from tapjepa.extract.row_checks import check_rows
@@ -65,7 +66,7 @@ def _extract_share(
     from tapjepa.core.nn.devices import choose_device
     from tapjepa.extract.backbone.model import Backbone
     from tapjepa.extract.backbone.precision import describe_arithmetic
-    from tapjepa.extract.clips_to_store import fill_store
+    from tapjepa.extract.backbone.tokenizer import Tokenizer
 
     device = choose_device(options.device)
     say(f"Extracting on {describe_arithmetic(settings, device)}.")
@@ -101,7 +102,8 @@ def _extract_share(
     _settle_sources(store, found, mine, options)
     usable = [clip for clip in mine if clip.video_id in found.choices]
     pending = {c.key for c in store.pending(request) if late.spare(c, request.recipe.window)}
-    fill_store(store, backbone, [clip for clip in usable if clip.key in pending], found, options)
+    tokenizer = Tokenizer(backbone, store.layout, request.recipe.window)
+    fill_store(store, tokenizer, [clip for clip in usable if clip.key in pending], found, options)
     clear_mended_faults(store)
     late.require_none()
     found.require_no_failures()

@@ -20,7 +20,7 @@ CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "zarr",
         "tapjepa.extract.run",
-        "tapjepa.extract.clips_to_store",
+        "tapjepa.extract.backbone.tokenizer",
         "tapjepa.probe.training.run",
     ]
 )

@@ -23,9 +23,9 @@ from tapjepa.core.store.layout import Layout
 from tapjepa.core.system.console import format_bytes, progress, say
 from tapjepa.extract.backbone.model import Backbone, Tokens
 from tapjepa.extract.backbone.precision import describe_arithmetic
+from tapjepa.extract.clips_to_store import decode_clips
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Room, encoder_width
-from tapjepa.extract.run import decode_clips
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip
 from tapjepa.extract.video.workers import Failure

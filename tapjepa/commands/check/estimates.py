@@ -10,9 +10,9 @@ from tapjepa.commands.check.job_cost import JobCost, Rates, Stage
 from tapjepa.core.data.windows import format_seconds
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.console import format_bytes
+from tapjepa.extract.clips_to_store import decode_clips
 from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, clip_bytes
-from tapjepa.extract.run import decode_clips
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip
 
