@@ -51,7 +51,7 @@ def probe(tmp_path):
 
 
 def assert_matches_the_method(model, weights, backbone, frames, resolution, annotations):
-    """Every column has its probability, under its id and its name. `frames` are 32, at 8 fps."""
+    """Every column has its probability, under its id and its name. `frames` are at 8 fps."""
     (prediction,) = tapjepa.load_model(model, device="cpu").predict(frames, fps=8, top=4000)
     pixels = np.stack([evaluation_pixels(Image.fromarray(one), resolution) for one in frames])
     expected = probabilities(weights, torch.cat(backbone(pixels[None], [1.0]), dim=1)[0])
@@ -87,9 +87,10 @@ def test_so_it_has_at_the_real_shapes_with_the_real_backbone(shared, annotations
     weights, model = make_probe(1024), tmp_path / "model"
     assert sum(tensor.numel() for tensor in weights.values()) == 53_391_218
     probe = save_probe(weights, tmp_path / "probe.pt")
-    cli("import-probe", probe, "--annotations", annotations, "--out", model)
+    # A quarter of the frames takes a fifth of the time. The test above has all 32.
+    cli("import-probe", probe, "--annotations", annotations, "--out", model, *sets("clip.frames=8"))
     with av.open(shared / "data/ek100_1080p/P08_05_128.mp4") as container:
-        decoded = islice(container.decode(video=0), 0, 96, 3)
+        decoded = islice(container.decode(video=0), 0, 64, 8)
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
     backbone = tapjepa.load_backbone(VIT_L, mask_token=1, precision="fp32", device="cpu")
     assert_matches_the_method(model, weights, backbone, frames, 256, annotations)
