@@ -15,7 +15,7 @@ from benchmarks.extraction import TINY, TINY_HEADS, save_checkpoint
 from benchmarks.harness import Row, Setup, command_cost
 from tapjepa.core.data.epic_files import SPLIT_FILES
 from tapjepa.demo.dataset import write_csv
-from tapjepa.demo.video import write_video
+from tapjepa.demo.kitchen import write_video
 
 HERE = Path(__file__).parents[1]
 SETS = [*TINY_HEADS, "clip.frames=2", "clip.resolution=32", "cache.bits=4"]

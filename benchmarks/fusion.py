@@ -10,7 +10,7 @@ from benchmarks.history import SEEDS, figures, fitted_on, other_videos_results
 from benchmarks.recogniser import recogniser_work
 from tapjepa.core.recipe import FusionSettings
 from tapjepa.core.store.runs import HOLDOUT, Run
-from tapjepa.inference.export.slimming import Slimmer
+from tapjepa.inference.export.run import Slimmer
 from tapjepa.probe.training import run as training
 
 WEIGHTS = {"uniform": FusionSettings(fit_weights=False), "fitted": FusionSettings()}

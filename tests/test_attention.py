@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tapjepa.core.nn import attention
+from tapjepa.core.nn import block as attention
 
 SEEDS, HEADS, QUERIES, KEYS = (st.integers(1, most) for most in (999, 5, 40, 30))
 SMALL_TILES = {"TILE_QUERIES": 16, "TILE_SCORES": 200}

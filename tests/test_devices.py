@@ -14,13 +14,13 @@ import torch
 from tapjepa import TapJepaError
 from tapjepa.commands.cli import main
 from tapjepa.core.nn import devices
+from tapjepa.core.nn import unusable_gpus as nvidia
 from tapjepa.core.nn.devices import (
     choose_device,
     cudnn_gradients_are_sound,
     fastest_attention,
     has_bf16,
 )
-from tapjepa.core.system import nvidia
 from tests.simulated_gpu import H100, T4, Card, simulated_gpu
 from tests.toys import cli
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tapjepa import TapJepaError
-from tapjepa.core.system import cgroups
+from tapjepa.core.system import processes as cgroups
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank, cores, memory_bytes
 

@@ -17,11 +17,14 @@ from tapjepa.core.system.files import write_bytes
 from tapjepa.core.system.processes import cores
 from tapjepa.demo.kitchen import (
     CUE_SECONDS,
+    FPS,
     NOUNS,
+    SCENE_SECONDS,
     SIZE,
     VERBS,
+    kitchen_frames,
+    write_video,
 )
-from tapjepa.demo.video import FPS, SCENE_SECONDS, kitchen_frames, write_video
 
 JPEG_RATE = 50
 ACTIONS_A_VIDEO = 20

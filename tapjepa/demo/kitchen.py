@@ -5,12 +5,18 @@ In some scenes steam hides all that, and only the errand that is under way tells
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import av
 import numpy as np
+from av.video.stream import VideoStream
 from PIL import Image, ImageDraw
+
+from tapjepa.core.arrays import Ints
+from tapjepa.core.system.files import replacing
 
 SIZE = (228, 128)
 CUE_SECONDS, ACTION_SECONDS = 2.75, 0.5
@@ -18,6 +24,8 @@ STEAMY_SCENES = 0.35
 
 Point = tuple[float, float]
 Colour = tuple[int, int, int]
+FPS = 16
+SCENE_SECONDS = CUE_SECONDS + ACTION_SECONDS
 
 
 class Verb(NamedTuple):
@@ -152,3 +160,28 @@ def make_scene(rng: np.random.Generator, counter: Image.Image, verb: int, noun: 
         skin=(int(240 * tone), int(185 * tone), int(150 * tone)),
         is_steamy=rng.random() < STEAMY_SCENES,
     )
+
+
+def kitchen_frames(video: str, labels: Ints) -> Iterator[Image.Image]:
+    """One scene for each verb and noun [action, 2], on the participant's own worktop."""
+    counter = make_counter(np.random.default_rng(list(video[:3].encode())))
+    rng = np.random.default_rng(list(video.encode()))
+    for verb, noun in labels:
+        scene = make_scene(rng, counter, verb, noun)
+        for frame in range(round(SCENE_SECONDS * FPS)):
+            yield scene.frame(frame / FPS)
+
+
+def write_video(
+    path: Path, frames: Iterable[Image.Image], size: tuple[int, int] = SIZE, fps: int = FPS
+) -> None:
+    """An H.264 file of these frames."""
+    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
+        options = {"preset": "ultrafast", "crf": "20", "g": str(2 * fps), "threads": "1"}
+        stream = container.add_stream("libx264", fps, options)
+        assert isinstance(stream, VideoStream)
+        stream.width, stream.height = size
+        for image in frames:
+            frame = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")
+            container.mux(stream.encode(frame.reformat(format="yuv420p", threads=1)))
+        container.mux(stream.encode(None))

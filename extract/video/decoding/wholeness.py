@@ -13,7 +13,7 @@ from av.video.reformatter import ColorPrimaries
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.decoding.clock import RESTART_SECONDS
 from tapjepa.extract.video.decoding.container import Video, as_fraction, open_video, tick_seconds
-from tapjepa.extract.video.decoding.hdr import HDR_CURVES
+from tapjepa.extract.video.decoding.display import HDR_CURVES
 from tapjepa.extract.video.decoding.playback import Playback
 from tapjepa.extract.video.timeline import Heartbeat, require_few_faults
 
