@@ -20,7 +20,7 @@ from benchmarks.harness import Row, Setup
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.system.processes import reuse_freed_memory
 from tapjepa.extract.video.augment import PIXEL_DEVIATION, PIXEL_MEAN, Augmentation
-from tapjepa.extract.video.clips import Clip, Order, cut_clips
+from tapjepa.extract.video.clips import Clip, ClipSpec, cut_clips
 from tapjepa.extract.video.readers.packets import prove_seekable
 from tapjepa.extract.video.readers.with_decord import DecordReader
 from tapjepa.extract.video.sources.source import Source
@@ -29,12 +29,12 @@ from tapjepa.extract.video.workers import Task, run_tasks
 SECONDS, FRAMES, FPS, RESOLUTION = 60, 32, 8, 384
 REPEATS = 2
 
-Orders = Sequence[Order[int]]
+Orders = Sequence[ClipSpec[int]]
 
 
-def make_orders(draws: int) -> list[Order[int]]:
+def make_orders(draws: int) -> list[ClipSpec[int]]:
     """That many training draws of each action, or with 0 its evaluation view."""
-    orders: list[Order[int]] = []
+    orders: list[ClipSpec[int]] = []
     for start in action_starts(SECONDS):
         for draw in range(max(1, draws)):
             rng = np.random.default_rng([start, draw])
@@ -42,11 +42,11 @@ def make_orders(draws: int) -> list[Order[int]]:
             last, step = round((start - gap) * SECOND_NS), SECOND_NS // FPS
             instants = range(last - (FRAMES - 1) * step, last + 1, step)
             seed = np.random.SeedSequence([start, draw, 1]) if draws else None
-            orders.append(Order(len(orders), instants, RESOLUTION, seed))
+            orders.append(ClipSpec(len(orders), instants, RESOLUTION, seed))
     return orders
 
 
-def frames_of(order: Order[int], rate: Fraction | float) -> list[int]:
+def frames_of(order: ClipSpec[int], rate: Fraction | float) -> list[int]:
     """The frames of an order, at a steady rate."""
     return [int(instant * rate / SECOND_NS) for instant in order.instants_ns]
 
@@ -124,7 +124,7 @@ def jpegs_of(path: Path, orders: Orders) -> Iterator[list[Image.Image]]:
         yield images
 
 
-def _names(order: Order[int]) -> list[str]:
+def _names(order: ClipSpec[int]) -> list[str]:
     return [f"frame_{frame + 1:010}.jpg" for frame in frames_of(order, JPEG_RATE)]
 
 

@@ -13,7 +13,7 @@ from tapjepa.core.nn.codec import encode
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage
 from tapjepa.core.store.editing import open_for_writing, record_sources
-from tapjepa.core.store.header import Origin
+from tapjepa.core.store.header import SourceFile
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.tokens import TokenStore
@@ -27,7 +27,9 @@ def fill_store(
     fingerprint = lineage.token_settings(request.recipe) | {"derived_from": None}
     store, window = open_for_writing(root, request, [], layout, fingerprint), request.recipe.window
     videos = request.annotations.video_ids
-    record_sources(store, {video: Origin(content_id=video, kind="none") for video in videos}, ())
+    record_sources(
+        store, {video: SourceFile(content_id=video, kind="none") for video in videos}, ()
+    )
     clips = store.pending(request)
     with progress("Writing tokens", len(clips), "clip") as bar:
         for clip in clips:

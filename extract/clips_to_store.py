@@ -30,7 +30,11 @@ QUEUED_WRITES = 4 * WRITERS
 
 
 def fill_store(
-    store: TokenStore, tokenizer: "Tokenizer", clips: list[ClipId], found: Survey, options: Options
+    store: TokenStore,
+    tokenizer: "Tokenizer",
+    clips: list[ClipId],
+    surveyed: Survey,
+    options: Options,
 ) -> None:
     """Extract these clips. Videos that fail are added to the survey."""
     if not clips:
@@ -41,11 +45,11 @@ def fill_store(
     written = overflows = 0
     writes: deque[Future[None]] = deque()
     with (
-        closing(decode_clips(recipe, clips, found, options)) as decoded,
+        closing(decode_clips(recipe, clips, surveyed, options)) as decoded,
         ThreadPoolExecutor(WRITERS) as writers,
         progress("Extracting", len(clips), "clip", show=Rank.on_machine().number == 0) as bar,
     ):
-        for clip, data, overflowed in tokenizer.records(_noting_faults(decoded, store, found)):
+        for clip, data, overflowed in tokenizer.records(_noting_faults(decoded, store, surveyed)):
             writes.append(writers.submit(store.write, clip.key, data))
             if len(writes) > QUEUED_WRITES:
                 writes.popleft().result()
@@ -64,12 +68,12 @@ def fill_store(
 
 
 def _noting_faults(
-    results: Iterable[Clip[ClipId] | NoFrame[ClipId] | Failure], store: TokenStore, found: Survey
+    results: Iterable[Clip[ClipId] | NoFrame[ClipId] | Failure], store: TokenStore, surveyed: Survey
 ) -> Iterator[Clip[ClipId]]:
     """The clips among the results. What the others show of a video goes into its record."""
     for result in results:
         if isinstance(result, Failure):
-            found.fail(result)
+            surveyed.fail(result)
             update_record(store, result.video_id, faulty=True)
         elif isinstance(result, NoFrame):
             update_record(store, result.key.video_id, first_frame_ns=result.first_frame_ns)
@@ -80,12 +84,12 @@ def _noting_faults(
 
 
 def decode_clips(
-    recipe: Recipe, clips: list[ClipId], found: Survey, options: Options
+    recipe: Recipe, clips: list[ClipId], surveyed: Survey, options: Options
 ) -> Generator[Clip[ClipId] | NoFrame[ClipId] | Failure, None, None]:
     """The pixels of these clips in any order, and the failures of their videos."""
     cutter = Cutter(recipe.window, recipe.clip.resolution, recipe.cache.flip, options.use_decord)
     tasks = []
     for part in passes(clips, options.worker_count):
-        source = found.choices[part[0].video_id].source
+        source = surveyed.choices[part[0].video_id].source
         tasks.append(Task(source.video_id, partial(cutter.cut, source, part)))
     yield from run_tasks(tasks, options.worker_count, options.timeout_seconds)

@@ -62,7 +62,7 @@ class Footage:
         is_optional: Callable[[ClipId], bool] = lambda clip: False,
     ) -> Iterator[Clip[ClipId]]:
         """The pixels of clips whose cut-offs rise. Damage may cost the optional ones."""
-        clips = cut_in_order(self._reader, list(map(cutter.order, wanted)))
+        clips = cut_in_order(self._reader, list(map(cutter.spec, wanted)))
         with naming(self.path):
             yield from unless_blind(self._watchdog.each(clips), is_optional)
 

@@ -53,7 +53,7 @@ class LateRows(NamedTuple):
 def check_rows(
     request: Request,
     candidates: Mapping[str, Sequence[Source]],
-    found: Survey,
+    surveyed: Survey,
     records: Mapping[str, VideoRecord],
     options: Options,
 ) -> LateRows:
@@ -63,10 +63,10 @@ def check_rows(
     """
     annotations = request.annotations
     content_ids = {video: r.origin.content_id for video, r in records.items() if r.origin}
-    content_ids |= {video: choice.content_id for video, choice in found.choices.items()}
+    content_ids |= {video: choice.content_id for video, choice in surveyed.choices.items()}
     for notice in (*_repeated_rows(annotations), *_copied_videos(annotations, content_ids)):
         say(notice)
-    measured = lengths_of(choice.source for choice in found.choices.values())
+    measured = lengths_of(choice.source for choice in surveyed.choices.values())
     for split, file in annotations.files.items():
         if not file.has_clock_times:
             _require_no_minutes(annotations, split, measured, candidates, options)

@@ -87,26 +87,30 @@ def _extract_share(
     videos = {clip.video_id for clip in mine}
     needed = {clip.video_id for clip in set(plan.pending).intersection(mine)} | options.redo
     records = plan.store.header.videos if plan.store else {}
-    found = survey({video: candidates[video] for video in sorted(videos)}, needed, records, options)
-    late = check_rows(request, candidates, found, records, options)
+    surveyed = survey(
+        {video: candidates[video] for video in sorted(videos)}, needed, records, options
+    )
+    late = check_rows(request, candidates, surveyed, records, options)
     if late.message:
         say(late.message)
-    if needed & videos and not found.choices:
-        found.require_no_failures()
+    if needed & videos and not surveyed.choices:
+        surveyed.require_no_failures()
 
     backbone = Backbone.open(settings, device, options.compiled)
     fingerprint = lineage.token_settings(request.recipe) | backbone.fingerprint() | METHOD
     fingerprint["derived_from"] = None
     store = open_for_writing(root, request, data_roots, plan.layout, fingerprint)
     remove_abandoned(store.path)
-    _settle_sources(store, found, mine, options)
-    usable = [clip for clip in mine if clip.video_id in found.choices]
+    _settle_sources(store, surveyed, mine, options)
+    usable = [clip for clip in mine if clip.video_id in surveyed.choices]
     pending = {c.key for c in store.pending(request) if late.spare(c, request.recipe.window)}
     tokenizer = Tokenizer(backbone, store.layout, request.recipe.window)
-    fill_store(store, tokenizer, [clip for clip in usable if clip.key in pending], found, options)
+    fill_store(
+        store, tokenizer, [clip for clip in usable if clip.key in pending], surveyed, options
+    )
     clear_mended_faults(store)
     late.require_none()
-    found.require_no_failures()
+    surveyed.require_no_failures()
     return store
 
 
@@ -118,11 +122,13 @@ def _my_clips(request: Request, options: Options) -> list[ClipId]:
     return [clip for clip in mine if clip.video_id not in request.skipped_videos]
 
 
-def _settle_sources(store: TokenStore, found: Survey, mine: list[ClipId], options: Options) -> None:
+def _settle_sources(
+    store: TokenStore, surveyed: Survey, mine: list[ClipId], options: Options
+) -> None:
     """Record the sources, drop those that the store refuses, and clear what is to be redone."""
-    for video in record_sources(store, found.origins, options.redo):
-        found.refuse(video)
-    if not (redone := options.redo & found.choices.keys()):
+    for video in record_sources(store, surveyed.source_files, options.redo):
+        surveyed.refuse(video)
+    if not (redone := options.redo & surveyed.choices.keys()):
         return
     # Clips that no row or view asks for are no process's part, so each clears them.
     others = {clip.key for clip in store.work.request.clips({})} - {clip.key for clip in mine}
@@ -131,9 +137,9 @@ def _settle_sources(store: TokenStore, found: Survey, mine: list[ClipId], option
     # older than the record of their source may have been cut otherwise.
     unproved = {
         video
-        for video, origin in found.origins.items()
-        if store.header.videos[video].edition != origin.edition
-        or not is_hashed_whole(found.choices[video].source.path)
+        for video, source_file in surveyed.source_files.items()
+        if store.header.videos[video].edition != source_file.edition
+        or not is_hashed_whole(surveyed.choices[video].source.path)
     }
     retire_clips(store, [clip for clip in old if clip.video_id in unproved])
     remove_clips(store, old)

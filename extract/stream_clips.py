@@ -161,7 +161,7 @@ def _crop(frame: Frame, resolution: int) -> _Shown:
 
 class _Collector:
     def __init__(self, wanted: Iterator[ClipId], cutter: Cutter) -> None:
-        self._wanted = (_Open(key, list(cutter.order(key).instants_ns), []) for key in wanted)
+        self._wanted = (_Open(key, list(cutter.spec(key).instants_ns), []) for key in wanted)
         self._next = next(self._wanted, None)
         self._open: deque[_Open] = deque()
 

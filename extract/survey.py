@@ -12,12 +12,12 @@ from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.core.data.names import flag_for, printable
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import VideoError, first_few
-from tapjepa.core.store.header import Origin, VideoRecord
+from tapjepa.core.store.header import SourceFile, VideoRecord
 from tapjepa.core.store.request import Request
 from tapjepa.core.store.work import Work
 from tapjepa.core.system.console import progress, say
 from tapjepa.extract.options import Options
-from tapjepa.extract.video.sources.choice import Choice, Known, choose_source
+from tapjepa.extract.video.sources.choice import ChosenSource, RecordedSource, choose_source
 from tapjepa.extract.video.sources.source import Source, find_sources, first_whole
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 
@@ -25,14 +25,16 @@ from tapjepa.extract.video.workers import Failure, Task, run_tasks
 class Survey(NamedTuple):
     """The source of each video that can be used, and what is wrong with the others."""
 
-    choices: dict[str, Choice]
+    choices: dict[str, ChosenSource]
     failures: list[Failure]
 
     @property
-    def origins(self) -> dict[str, Origin]:
+    def source_files(self) -> dict[str, SourceFile]:
         """The sources, as a store records them."""
         return {
-            video: Origin(content_id=own, kind=source.kind, other_copies=others, tone_mapped=is_hdr)
+            video: SourceFile(
+                content_id=own, kind=source.kind, other_copies=others, tone_mapped=is_hdr
+            )
             for video, (source, own, others, is_hdr) in self.choices.items()
         }
 
@@ -76,27 +78,27 @@ def survey(
     # Listing a tar takes seconds, so the quick answers come first.
     for video in sorted(candidates, key=lambda v: any(s.kind == "tar" for s in candidates[v][:1])):
         if candidates[video] or video in needed:
-            known = _known(records.get(video), video in options.redo)
-            choose = partial(choose_source, candidates[video], known, video in needed)
+            recorded = _recorded_source(records.get(video), video in options.redo)
+            choose = partial(choose_source, candidates[video], recorded, video in needed)
             tasks.append(Task(video, choose))
-    found = Survey({}, [])
+    surveyed = Survey({}, [])
     with progress("Checking", len(tasks), "video") as bar:
         for result in run_tasks(tasks, options.worker_count, options.timeout_seconds):
             if isinstance(result, Failure):
-                found.fail(result)
+                surveyed.fail(result)
             else:
                 source = result.source
-                found.choices[source.video_id] = result
+                surveyed.choices[source.video_id] = result
                 if source.passed_over:
                     doubts = "; ".join(source.passed_over)
                     say(printable(f"{source.video_id} is read from {source.path}: {doubts}."))
             bar.update()
         bar.update(len(tasks) - bar.n)
-    kinds = Counter(choice.source.kind for choice in found.choices.values())
+    kinds = Counter(choice.source.kind for choice in surveyed.choices.values())
     if "video" in kinds and len(kinds) > 1:
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
         say(f"Mixed source kinds ({counts}): JPEG frames and video give different pixels.")
-    return found
+    return surveyed
 
 
 def lengths_of(sources: Iterable[Source]) -> dict[str, VideoInfo]:
@@ -130,7 +132,9 @@ def with_video_ends(
     return replace(request, video_ends_ns=ends)
 
 
-def _known(record: VideoRecord | None, redo: bool) -> Known | None:
-    if not (record and (origin := record.origin)):
+def _recorded_source(record: VideoRecord | None, redo: bool) -> RecordedSource | None:
+    if not (record and (source_file := record.origin)):
         return None
-    return Known(origin.content_id, origin.kind, origin.other_copies, record.faulty or redo)
+    return RecordedSource(
+        source_file.content_id, source_file.kind, source_file.other_copies, record.faulty or redo
+    )

@@ -20,7 +20,7 @@ def cut(source, starts=STARTS, use_decord=True, augmented=False):
         last_ns = int((Fraction(start) - 1) * 10**9)
         instants = [last_ns - k * 125_000_000 for k in range(7, -1, -1)]
         seed = np.random.SeedSequence(row) if augmented else None
-        orders.append(clips.Order(row, instants, 112, seed))
+        orders.append(clips.ClipSpec(row, instants, 112, seed))
     found = clips.cut_clips(source, orders, use_decord, idle)
     return sorted(found, key=lambda clip: clip.key)
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from tapjepa.extract.video.augment import evaluation_pixels
-from tapjepa.extract.video.clips import Order, cut_clips
+from tapjepa.extract.video.clips import ClipSpec, cut_clips
 from tapjepa.extract.video.decoding.stream import stream_frames
 from tapjepa.extract.video.sources.source import Source
 from tests.encodings import Trickle, drawn, plain_decode
@@ -51,7 +51,7 @@ def test_every_reader_gives_the_frames_of_a_plain_decode(tmp_path, seed):
     instants = [int((now + later) / 2 * 10**9) for now, later in pairwise(times)]
     seen = [frame for frame in range(len(instants)) if times[frame + 1] - times[frame] > 0.01]
     due = [sorted(rng.choices(seen, k=4)) for _ in range(3)]
-    orders = [Order(row, [instants[frame] for frame in due[row]], 28) for row in range(3)]
+    orders = [ClipSpec(row, [instants[frame] for frame in due[row]], 28) for row in range(3)]
     found = sorted(cut_clips(source, orders, True, idle), key=lambda clip: clip.key)
     for frames, clip in zip(due, found, strict=True):
         expected = [evaluation_pixels(Image.fromarray(pixels[frame]), 28) for frame in frames]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageEnhance, ImageOps
 
 from tapjepa.extract.video.augment import Augmentation, evaluation_pixels
-from tapjepa.extract.video.clips import Order, cut_clips
+from tapjepa.extract.video.clips import ClipSpec, cut_clips
 from tapjepa.extract.video.sources.source import Source
 from tests.videos import idle
 
@@ -87,7 +87,7 @@ def source(tmp_path_factory):
 
 
 def drawn(source, seed, **options):
-    order = Order(0, [0, 10**9], 32, np.random.SeedSequence(seed), **options)
+    order = ClipSpec(0, [0, 10**9], 32, np.random.SeedSequence(seed), **options)
     (clip,) = cut_clips(source, [order], True, idle)
     return clip.pixels.astype(int)
 
@@ -123,7 +123,11 @@ def test_forbidding_the_flip_changes_nothing_else(source):
 
 
 def test_views_of_one_frame_each_get_their_own_crop(source):
-    orders = [Order(0, [0], 56), Order(1, [0], 32, np.random.SeedSequence(4)), Order(2, [0], 28)]
+    orders = [
+        ClipSpec(0, [0], 56),
+        ClipSpec(1, [0], 32, np.random.SeedSequence(4)),
+        ClipSpec(2, [0], 28),
+    ]
     large, draw, small = (clip.pixels[0] for clip in cut_clips(source, orders, True, idle))
     assert np.array_equal(large, np.array(FRAMES[0])[4:60, 20:76])
     assert np.array_equal(draw, crops((24, 26, 70, 62))[0])

@@ -17,7 +17,7 @@ from tapjepa import TapJepaError
 from tapjepa.core.data.windows import SECOND_NS, View, Window
 from tapjepa.extract.video import clips
 from tapjepa.extract.video.decoding.decoder import Decoder
-from tapjepa.inference.times import Schedule, Times
+from tapjepa.inference.times import PredictionSchedule, Times
 from tests import videos
 from tests.encodings import Trickle, x264
 from tests.test_prediction import frames_of
@@ -103,7 +103,7 @@ def test_a_clock_that_is_set_back_follows_on_as_in_a_file(model, tmp_path, capsy
 
 def test_the_scan_skips_a_jump_too_and_a_named_time_does_not():
     window, scan = Window(4, Fraction(8), SECOND_NS, seed=0), View("scan", 2 * SECOND_NS)
-    schedule = Schedule([50 * SECOND_NS], Times(every=3), window, scan)
+    schedule = PredictionSchedule([50 * SECOND_NS], Times(every=3), window, scan)
     schedule.breaks.note_step(4 * SECOND_NS, 1000 * SECOND_NS)
     schedule.breaks.note_end(1001 * SECOND_NS, 1001 * SECOND_NS)
     found = [(c.view.kind, window.cutoff_ns(c) / SECOND_NS) for c in schedule.clips(0)]

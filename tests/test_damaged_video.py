@@ -59,7 +59,7 @@ DAMAGEABLE = {
 def test_damage_costs_only_what_may_depend_on_it(tmp_path, name, frame, part, lost):
     DAMAGEABLE[name].write(path := tmp_path / "v.mp4")
     videos.damage_packet(path, frame, part)
-    orders = [clips.Order(n, [n * 40_000_000], 112) for n in range(40, 150)]
+    orders = [clips.ClipSpec(n, [n * 40_000_000], 112) for n in range(40, 150)]
     for clip in clips.cut_clips(Source("v", path, "video"), orders, True, idle):
         assert number_in(clip.pixels[0]) == (lost[0] - 1 if clip.key in lost else clip.key)
         assert clip.stand_in_frames == (clip.key in lost)

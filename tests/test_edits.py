@@ -292,12 +292,12 @@ def test_the_index_and_a_runs_rows_are_restored_from_their_spares(learner, name)
 
 
 def test_hdr_clips_whose_highlights_were_cut_off_are_never_mixed_with_others(learner, monkeypatch):
-    origins = Survey.origins.fget
+    origins = Survey.source_files.fget
 
     def as_hdr(survey):
         return {v: o.model_copy(update={"tone_mapped": True}) for v, o in origins(survey).items()}
 
-    monkeypatch.setattr(Survey, "origins", property(as_hdr))
+    monkeypatch.setattr(Survey, "source_files", property(as_hdr))
     edit(learner, "train", lambda rows: [*rows, ["train0", 2.5, "cut", "box"]])
     with pytest.raises(TapJepaError, match="train0"):
         cli(*learner.extract())

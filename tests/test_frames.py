@@ -220,7 +220,7 @@ def test_a_seek_passes_over_the_packets_between_clips(tmp_path):
 def test_a_plain_reader_stops_soon_after_the_last_instant(tmp_path):
     x264(suffix="avi", slots=range(500)).write(path := tmp_path / "v.avi")
     packets = []
-    order = clips.Order(0, [10**9], 112)
+    order = clips.ClipSpec(0, [10**9], 112)
     (clip,) = clips.cut_clips(Source("v", path, "video"), [order], True, lambda: packets.append(1))
     assert number_in(clip.pixels[0]) == 25
     assert len(packets) < 100

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tapjepa.core.data.annotations import VideoInfo
-from tapjepa.extract.video.clips import Order, cut_clips
+from tapjepa.extract.video.clips import ClipSpec, cut_clips
 from tapjepa.extract.video.sources.source import Source
 from tests.videos import idle
 
@@ -15,7 +15,7 @@ AT_3_31_SECONDS = [35, 39, 42, 45, 48, 51, 54, 57]
 def view(shared, name, start_seconds):
     """Eight frames at 168 px, which doubles the centre of a picture that is 96 high."""
     last_ns = round((start_seconds - 1) * 10**9)
-    order = Order(0, range(last_ns - 875_000_000, last_ns + 1, 125_000_000), 168)
+    order = ClipSpec(0, range(last_ns - 875_000_000, last_ns + 1, 125_000_000), 168)
     source = Source("v", shared / "cases" / name, "video")
     source.require_whole(idle)
     (clip,) = cut_clips(source, [order], True, idle)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tapjepa.core.errors import TapJepaError, VideoError
-from tapjepa.extract.video.clips import Order, cut_clips
+from tapjepa.extract.video.clips import ClipSpec, cut_clips
 from tapjepa.extract.video.sources.source import Source
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
 from tests.encodings import x264
@@ -109,7 +109,7 @@ def test_decoder_memory_is_flat_over_500_clips_with_a_slow_consumer(tmp_path):
         path := tmp_path / "v.mp4", edit=looped
     )
     orders = [
-        Order(n, [(2 * n + k) * 125_000_000 for k in range(4)], 64, np.random.SeedSequence(n))
+        ClipSpec(n, [(2 * n + k) * 125_000_000 for k in range(4)], 64, np.random.SeedSequence(n))
         for n in range(500)
     ]
     task = Task("long", partial(cut_clips, Source("long", path, "video"), orders, True))

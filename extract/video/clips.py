@@ -22,7 +22,7 @@ OPEN_CLIP_BYTES = 900_000_000
 Key = TypeVar("Key")
 
 
-class Order(NamedTuple, Generic[Key]):
+class ClipSpec(NamedTuple, Generic[Key]):
     """A clip to cut. The key comes back with it, and names it in messages."""
 
     key: Key
@@ -52,27 +52,27 @@ class NoFrame(NamedTuple, Generic[Key]):
 
 
 def cut_clips(
-    source: Source, orders: Sequence[Order[Key]], use_decord: bool, beat: Heartbeat
+    source: Source, specs: Sequence[ClipSpec[Key]], use_decord: bool, beat: Heartbeat
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """A decoding task. An order that cannot be met fails the video, after the others are cut."""
-    until_ns = max((order.instants_ns[-1] for order in orders), default=0)
+    until_ns = max((spec.instants_ns[-1] for spec in specs), default=0)
     reader = source.open(beat, use_decord, until_ns)
     waiting, faults = {}, []
-    for number, order in enumerate(orders):
-        if order.instants_ns[-1] < reader.timeline.first_frame_ns:
-            yield NoFrame(order.key, reader.timeline.first_frame_ns)
+    for number, spec in enumerate(specs):
+        if spec.instants_ns[-1] < reader.timeline.first_frame_ns:
+            yield NoFrame(spec.key, reader.timeline.first_frame_ns)
         else:
-            waiting[number] = order
+            waiting[number] = spec
     while waiting:
         picks = {}
-        for number, order in list(waiting.items()):
+        for number, spec in list(waiting.items()):
             try:
-                picks[number] = reader.timeline.pick(order.instants_ns)
+                picks[number] = reader.timeline.pick(spec.instants_ns)
             except VideoError as error:
-                faults.append(f"{error}, the last instant of {order.key}")
+                faults.append(f"{error}, the last instant of {spec.key}")
                 del waiting[number]
         try:
-            for number, clip in _one_pass(reader, orders, _within_memory(orders, picks)):
+            for number, clip in _one_pass(reader, specs, _within_memory(specs, picks)):
                 del waiting[number]
                 yield clip
         except DamageFound:
@@ -82,31 +82,31 @@ def cut_clips(
 
 
 def cut_in_order(
-    reader: FrameReader, orders: Sequence[Order[Key]]
+    reader: FrameReader, specs: Sequence[ClipSpec[Key]]
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """The clips of orders whose times rise, in that order, with stand-ins of any age."""
     timeline, done = reader.timeline, 0
-    while done < len(orders):
+    while done < len(specs):
         if not timeline.usable.any():
             raise VideoError("has no decodable frame")
         first_usable_ns = timeline.frame_ns(int(timeline.usable.argmax()))
-        if orders[done].instants_ns[-1] < first_usable_ns:
-            yield NoFrame(orders[done].key, first_usable_ns)
+        if specs[done].instants_ns[-1] < first_usable_ns:
+            yield NoFrame(specs[done].key, first_usable_ns)
             done += 1
             continue
-        waiting = range(done, len(orders))
-        picks = {number: timeline.pick(orders[number].instants_ns, math.inf) for number in waiting}
-        fitting = _within_memory(orders, picks)
+        waiting = range(done, len(specs))
+        picks = {number: timeline.pick(specs[number].instants_ns, math.inf) for number in waiting}
+        fitting = _within_memory(specs, picks)
         in_turn = {number: picks[number] for number in takewhile(fitting.__contains__, waiting)}
         with suppress(DamageFound):
-            for _, clip in _one_pass(reader, orders, in_turn):
+            for _, clip in _one_pass(reader, specs, in_turn):
                 done += 1
                 yield clip
 
 
-def _within_memory(orders: Sequence[Order[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
+def _within_memory(specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
     """Where too many clips overlap to be held at once, the excess waits for another pass."""
-    clip_bytes = max(len(order.instants_ns) * order.resolution**2 * 3 for order in orders)
+    clip_bytes = max(len(spec.instants_ns) * spec.resolution**2 * 3 for spec in specs)
     most = max(1, OPEN_CLIP_BYTES // clip_bytes)
     chosen = {}
     last_frames: list[int] = []
@@ -122,7 +122,7 @@ def _within_memory(orders: Sequence[Order[Key]], picks: dict[int, Pick]) -> dict
 
 
 def _one_pass(
-    reader: FrameReader, orders: Sequence[Order[Key]], picks: dict[int, Pick]
+    reader: FrameReader, specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]
 ) -> Iterator[tuple[int, Clip[Key]]]:
     """Each frame is cropped at once into the clips that use it, so no full frame is kept."""
     users = defaultdict(list)
@@ -135,24 +135,24 @@ def _one_pass(
         # Evaluation views that overlap, as in a scan of a whole video, share their crops.
         evaluation_crop = cache(partial(evaluation_pixels, image))
         for number in users.pop(frame):
-            order, pick = orders[number], picks[number]
+            spec, pick = specs[number], picks[number]
             if number not in unfinished:
-                shape = (len(pick.frames), order.resolution, order.resolution, 3)
-                unfinished[number] = np.empty(shape, np.uint8), _augmentation(order)
+                shape = (len(pick.frames), spec.resolution, spec.resolution, 3)
+                unfinished[number] = np.empty(shape, np.uint8), _augmentation(spec)
             pixels, augment = unfinished[number]
-            crop = augment(image) if augment else evaluation_crop(order.resolution)
+            crop = augment(image) if augment else evaluation_crop(spec.resolution)
             pixels[np.equal(pick.frames, frame)] = crop
             if frame == pick.frames[-1]:
                 del unfinished[number]
                 times = [reader.timeline.seconds(shown) for shown in pick.frames]
-                yield number, Clip(order.key, pixels, times, pick.stand_ins, pick.blind_ns)
+                yield number, Clip(spec.key, pixels, times, pick.stand_ins, pick.blind_ns)
 
 
-def _augmentation(order: Order[Key]) -> Augmentation | None:
-    if order.augmentation_seed is None:
+def _augmentation(spec: ClipSpec[Key]) -> Augmentation | None:
+    if spec.augmentation_seed is None:
         return None
-    rng = np.random.default_rng(order.augmentation_seed)
-    return Augmentation(rng, order.resolution, order.may_flip)
+    rng = np.random.default_rng(spec.augmentation_seed)
+    return Augmentation(rng, spec.resolution, spec.may_flip)
 
 
 @dataclass(frozen=True)
@@ -168,13 +168,13 @@ class Cutter:
         self, source: Source, clips: Sequence[ClipId], beat: Heartbeat
     ) -> Iterator[Clip[ClipId] | NoFrame[ClipId]]:
         """A decoding task that gives the pixels of these clips, in any order."""
-        return cut_clips(source, list(map(self.order, clips)), self.use_decord, beat)
+        return cut_clips(source, list(map(self.spec, clips)), self.use_decord, beat)
 
-    def order(self, clip: ClipId) -> Order[ClipId]:
+    def spec(self, clip: ClipId) -> ClipSpec[ClipId]:
         """Only draws are augmented."""
         seed = None
         if clip.view.kind == "draw":
             # A child stream, so that the pixels' parameters are independent of the gap.
             (seed,) = clip_seed(self.window.seed, clip.action_id, clip.view.number).spawn(1)
         instants = self.window.instants_ns(self.window.cutoff_ns(clip))
-        return Order(clip, instants, self.resolution, seed, self.may_flip)
+        return ClipSpec(clip, instants, self.resolution, seed, self.may_flip)

@@ -10,23 +10,26 @@ from tapjepa.core.data.labels import FieldName
 from tapjepa.fuse.history.recall import HALF_LIVES_NS
 from tapjepa.fuse.history.reranking import History, HistoryWeights
 from tapjepa.fuse.tuning.likelihood import Contests
-from tapjepa.fuse.tuning.trials import CrossValidation, Trial
+from tapjepa.fuse.tuning.trials import CrossValidation, HeldOutFolds
 
 RIVALS = 64
 RIDGE, EVENNESS = 1.0, 10.0
 
 
-def _stiffness(count: int) -> Doubles:
+def _ridge_matrix(count: int) -> Doubles:
     """The penalty on weights. A feature's are mostly kept alike over the half-lives."""
     half_lives = len(HALF_LIVES_NS)
     from_their_mean = np.eye(half_lives) - 1 / half_lives
-    stiffness = RIDGE * np.eye(count)
-    stiffness[1:, 1:] += EVENNESS * np.kron(np.eye((count - 1) // half_lives), from_their_mean)
-    return stiffness
+    ridge = RIDGE * np.eye(count)
+    ridge[1:, 1:] += EVENNESS * np.kron(np.eye((count - 1) // half_lives), from_their_mean)
+    return ridge
 
 
 def hold_contests(
-    history: History, recollections: Iterable[tuple[Ints, Floats]], log_p: Floats, trial: Trial
+    history: History,
+    recollections: Iterable[tuple[Ints, Floats]],
+    log_p: Floats,
+    folds: HeldOutFolds,
 ) -> dict[FieldName, Contests]:
     """Each field's contests. Which rivals a row gets depends on no other row's label."""
     classes, contests = history.classes, dict[FieldName, Contests]()
@@ -34,7 +37,7 @@ def hold_contests(
     for rows, recalled in recollections:
         features, has_clip = history.features(recalled), ~np.isnan(log_p[rows, 0])
         for field, span in classes.spans.items():
-            own, true = np.nan_to_num(log_p[rows, span]), trial.columns[field][rows]
+            own, true = np.nan_to_num(log_p[rows, span]), folds.columns[field][rows]
             picked, offsets = sample_rivals(own, true, rng)
             places = np.arange(len(rows))[:, None]
             evidence = [own[None, places, picked], features[:, places, picked + span.start]]
@@ -75,16 +78,16 @@ class _Fitted(NamedTuple):
 class HistoryChooser:
     """History's weights, where they make held-out labels surely likelier."""
 
-    def __init__(self, contests: dict[FieldName, Contests], trial: Trial) -> None:
-        self._trial = trial
+    def __init__(self, contests: dict[FieldName, Contests], folds: HeldOutFolds) -> None:
+        self._folds = folds
 
         def fit(rows: Mask) -> _Fitted:
             return _Fitted(
                 {
-                    f: some.fit(rows, _stiffness(some.evidence.shape[2]))
+                    f: some.fit(rows, _ridge_matrix(some.evidence.shape[2]))
                     for f, some in contests.items()
                 },
-                {field: some.fit(rows, _stiffness(1)) for field, some in contests.items()},
+                {field: some.fit(rows, _ridge_matrix(1)) for field, some in contests.items()},
             )
 
         def measure(choices: list[_Fitted], rows: Ints) -> Doubles:
@@ -95,7 +98,7 @@ class HistoryChooser:
                     gain -= some.log_likelihoods(without[field], rows)
             return gains
 
-        self._validation = CrossValidation(trial, fit, measure)
+        self._validation = CrossValidation(folds, fit, measure)
 
     def fitted(self, without: int) -> HistoryWeights:
         """The weights fitted on all the folds but one."""
@@ -103,5 +106,5 @@ class HistoryChooser:
 
     def wins(self, without: int) -> bool:
         """Whether history wins cross-validation among all the folds but one."""
-        rows, gains = self._trial.folds != without, self._validation.gains(without)
-        return bool(rows.any() and self._trial.sure_gains(gains[None], rows)[0] > 0)
+        rows, gains = self._folds.of_row != without, self._validation.gains(without)
+        return bool(rows.any() and self._folds.sure_gains(gains[None], rows)[0] > 0)

@@ -24,27 +24,27 @@ class Contests(NamedTuple):
         scores = self.evidence[rows, :, : len(weights)] @ weights + self.offsets[rows]
         return np.asarray(np.log(softmax(scores)[:, 0].clip(min=1e-30)) * self.is_usable[rows])
 
-    def fit(self, rows: Mask, stiffness: Doubles) -> Floats:
-        """The likeliest weights, by Newton's method, for as many features as `stiffness` has rows.
+    def fit(self, rows: Mask, ridge: Doubles) -> Floats:
+        """The likeliest weights, by Newton's method, for as many features as `ridge` has rows.
 
         That matrix draws them a little towards the clip's own evidence alone.
         """
-        rows, count = rows & self.is_usable, len(stiffness)
+        rows, count = rows & self.is_usable, len(ridge)
         evidence, offsets = self.evidence[rows, :, :count], self.offsets[rows]
         flat, start = evidence.reshape(-1, count), np.eye(count, dtype=np.float32)[0]
 
         def cost_and_chances(weights: Floats) -> tuple[float, Floats]:
             chances = softmax((flat @ weights).reshape(offsets.shape) + offsets)
-            penalty = (weights - start) @ stiffness @ (weights - start) / 2
+            penalty = (weights - start) @ ridge @ (weights - start) / 2
             return float(penalty - np.log(chances[:, 0].clip(min=1e-30)).sum(dtype="f8")), chances
 
         weights, (cost, chances) = start, cost_and_chances(start)
         for _ in range(NEWTON_STEPS):
             weighted = evidence * chances[..., None]
             expected = weighted.sum(axis=1)
-            slope = (expected - evidence[:, 0]).sum(axis=0) + stiffness @ (weights - start)
+            slope = (expected - evidence[:, 0]).sum(axis=0) + ridge @ (weights - start)
             curvature = weighted.reshape(-1, count).T @ flat - expected.T @ expected
-            step = np.linalg.solve(curvature + stiffness, slope).astype(np.float32)
+            step = np.linalg.solve(curvature + ridge, slope).astype(np.float32)
             if step @ slope < 0.05:
                 break
             while (tried := cost_and_chances(weights - step))[0] > cost and step @ slope > 0.01:

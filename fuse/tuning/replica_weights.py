@@ -11,7 +11,7 @@ from tapjepa.core.recipe import FusionSettings
 from tapjepa.fuse.balance import starting_balances
 from tapjepa.fuse.blocks import in_blocks
 from tapjepa.fuse.ensemble import LEAST_MASS, Ensemble, Mixtures
-from tapjepa.fuse.tuning.trials import CrossValidation, Trial
+from tapjepa.fuse.tuning.trials import CrossValidation, HeldOutFolds
 
 ITERATIONS = 30
 
@@ -29,22 +29,22 @@ class WeightChooser:
         ensemble: Ensemble,
         held_out: Actions,
         settings: FusionSettings,
-        trial: Trial,
+        folds: HeldOutFolds,
         log_p: Floats,
     ) -> None:
-        self._ensemble, self._settings, self._trial, self._log_p = ensemble, settings, trial, log_p
+        self._ensemble, self._settings, self._folds, self._log_p = ensemble, settings, folds, log_p
         self._given, self._found = ensemble.mixtures(settings), likelihoods(ensemble, held_out)
-        self._by_likelihood = CrossValidation(trial, self._fit, self._likelihood_gains)
+        self._by_likelihood = CrossValidation(folds, self._fit, self._likelihood_gains)
 
     def choose(self, without: int) -> dict[FieldName, Floats]:
         """The replicas' weights in the fields where they are fitted, by all the folds but one."""
-        trial, chosen = self._trial, {}
-        rows = trial.folds != without
-        are_likelier = trial.sure_gains(self._by_likelihood.gains(without), rows) > 0
+        folds, chosen = self._folds, {}
+        rows = folds.of_row != without
+        are_likelier = folds.sure_gains(self._by_likelihood.gains(without), rows) > 0
         for index, (field, mixture) in enumerate(self._by_likelihood.fitted(without).items()):
             if are_likelier[index]:
                 changes = self._by_hits.gains(without)[index]
-                if trial.best_challenger(field, changes[None], rows) is not None:
+                if folds.best_challenger(field, changes[None], rows) is not None:
                     chosen[field] = mixture.replicas
         return chosen
 
@@ -76,7 +76,7 @@ class WeightChooser:
         changes = np.empty((len(choices), len(ranking), len(rows)))
 
         def hits(log_p: Floats, some: Ints) -> Doubles:
-            return np.vstack(list(self._trial.hits(log_p, some, ranking).values()), dtype=float)
+            return np.vstack(list(self._folds.hits(log_p, some, ranking).values()), dtype=float)
 
         def measure_block(block: slice) -> None:
             some = rows[block]

@@ -20,7 +20,7 @@ from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.history.reranking import History, HistoryWeights
 from tapjepa.fuse.tuning.history_weights import HistoryChooser, hold_contests
 from tapjepa.fuse.tuning.replica_weights import WeightChooser
-from tapjepa.fuse.tuning.trials import FOLDS, NO_FOLD, Trial
+from tapjepa.fuse.tuning.trials import FOLDS, NO_FOLD, HeldOutFolds
 
 POWERS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 MIXES = (0.0, 0.25, 0.5, 0.75)
@@ -56,7 +56,7 @@ def fit_fusion(
     start = starting_balances(settings, classes)
     if not len(held_out):
         return Fit(_filled(settings, {}, {}, start), {})
-    trial, log_p = Trial.of(held_out, classes), np.empty_like(fused)
+    folds, log_p = HeldOutFolds.of(held_out, classes), np.empty_like(fused)
 
     def convert(block: slice) -> None:
         log_p[block] = ensemble.objective.log_probability(fused[block])
@@ -65,12 +65,12 @@ def fit_fusion(
     is_balanced = settings.balance == "auto"
     has_replicas = ensemble.converged.sum() > 1
     weights = history = None
-    if is_balanced and settings.fit_weights and has_replicas and trial.fold_count == FOLDS:
-        weights = WeightChooser(ensemble, held_out, settings, trial, log_p)
+    if is_balanced and settings.fit_weights and has_replicas and folds.count == FOLDS:
+        weights = WeightChooser(ensemble, held_out, settings, folds, log_p)
     if remembered and settings.history != "off" and not settings.history_weights:
-        contests = hold_contests(remembered.history, remembered.recollections(), log_p, trial)
-        history = HistoryChooser(contests, trial)
-    balance = _BalanceChooser(settings, classes, trial, log_p) if is_balanced else None
+        contests = hold_contests(remembered.history, remembered.recollections(), log_p, folds)
+        history = HistoryChooser(contests, folds)
+    balance = _BalanceChooser(settings, classes, folds, log_p) if is_balanced else None
 
     def choose(without: int) -> FusionSettings:
         uses_history = history and (settings.history == "on" or history.wins(without))
@@ -81,34 +81,34 @@ def fit_fusion(
             balance.choose(without) if balance else start,
         )
 
-    by_fold = [choose(fold) for fold in range(trial.fold_count)]
-    folds = zip(held_out.video_ids, trial.folds.tolist(), strict=True)
-    return Fit(choose(NO_FOLD), {video: by_fold[fold] for video, fold in folds})
+    by_fold = [choose(fold) for fold in range(folds.count)]
+    videos = zip(held_out.video_ids, folds.of_row.tolist(), strict=True)
+    return Fit(choose(NO_FOLD), {video: by_fold[fold] for video, fold in videos})
 
 
 class _BalanceChooser:
     """The power and the mix of each field: the starting ones, unless others surely gain."""
 
     def __init__(
-        self, settings: FusionSettings, classes: Classes, trial: Trial, log_p: Floats
+        self, settings: FusionSettings, classes: Classes, folds: HeldOutFolds, log_p: Floats
     ) -> None:
-        self._trial = trial
+        self._folds = folds
         self._candidates = {
             field: _candidates(field, settings, classes) for field in classes.fields
         }
         self._hits = {f: np.zeros((len(some), len(log_p))) for f, some in self._candidates.items()}
 
         def judge_block(block: slice) -> None:
-            for field, hits in trial.hits(log_p[block], block, self._candidates).items():
+            for field, hits in folds.hits(log_p[block], block, self._candidates).items():
                 self._hits[field][:, block] = hits
 
         in_blocks(judge_block, len(log_p), 4 * log_p.shape[1])
 
     def choose(self, without: int) -> Balances:
-        chosen, rows = {}, self._trial.folds != without
+        chosen, rows = {}, self._folds.of_row != without
         for field, (start, *others) in self._candidates.items():
             hits = self._hits[field]
-            best = self._trial.best_challenger(field, hits[1:] - hits[0], rows)
+            best = self._folds.best_challenger(field, hits[1:] - hits[0], rows)
             chosen[field] = start if best is None else others[best]
         return chosen
 

@@ -21,7 +21,7 @@ Numbers = TypeVar("Numbers")
 
 
 @dataclass(frozen=True)
-class Trial:
+class HeldOutFolds:
     """Held-out actions, divided by video into folds."""
 
     balancer: Balancer
@@ -30,7 +30,8 @@ class Trial:
     weights: dict[FieldName, Doubles]
     """What a hit on each row adds to MT5R."""
     videos: Ints
-    folds: Ints
+    of_row: Ints
+    """The fold of each row."""
 
     @classmethod
     def of(cls, actions: Actions, classes: Classes) -> Self:
@@ -49,9 +50,9 @@ class Trial:
         return cls(Balancer(classes), columns, weights, videos, folds)
 
     @property
-    def fold_count(self) -> int:
+    def count(self) -> int:
         """Five, unless there are fewer videos."""
-        return int(self.folds.max()) + 1
+        return int(self.of_row.max()) + 1
 
     def hits(
         self, log_p: Floats, rows: Ints | slice, candidates: Mapping[FieldName, Sequence[Balance]]
@@ -100,15 +101,15 @@ class CrossValidation(Generic[Numbers]):
 
     def __init__(
         self,
-        trial: Trial,
+        folds: HeldOutFolds,
         fit: Callable[[Mask], Numbers],
         measure: Callable[[list[Numbers], Ints], Doubles],
     ) -> None:
         @cache
-        def fit_without(folds: frozenset[int]) -> Numbers:
-            return fit(~np.isin(trial.folds, list(folds)))
+        def fit_without(left_out: frozenset[int]) -> Numbers:
+            return fit(~np.isin(folds.of_row, list(left_out)))
 
-        self._trial, self._fit_without = trial, fit_without
+        self._folds, self._fit_without = folds, fit_without
         self._measure(measure)
 
     def measured_by(self, measure: Callable[[list[Numbers], Ints], Doubles]) -> Self:
@@ -118,14 +119,14 @@ class CrossValidation(Generic[Numbers]):
         return other
 
     def _measure(self, measure: Callable[[list[Numbers], Ints], Doubles]) -> None:
-        trial, folds = self._trial, range(self._trial.fold_count)
+        folds, numbers = self._folds, range(self._folds.count)
         self._gains: dict[int, Doubles] = {}
-        for fold in folds:
-            rows = np.flatnonzero(trial.folds == fold)
-            excluded = [NO_FOLD, *(other for other in folds if other != fold)]
+        for fold in numbers:
+            rows = np.flatnonzero(folds.of_row == fold)
+            excluded = [NO_FOLD, *(other for other in numbers if other != fold)]
             gains = measure([self.fitted(fold, other) for other in excluded], rows)
             for other, some in zip(excluded, gains, strict=True):
-                empty = np.zeros((*some.shape[:-1], len(trial.folds)))
+                empty = np.zeros((*some.shape[:-1], len(folds.of_row)))
                 self._gains.setdefault(other, empty)[..., rows] = some
 
     def fitted(self, *without: int) -> Numbers:

@@ -28,12 +28,11 @@ ADVICE = (
 )
 
 
-class Yardsticks(NamedTuple):
+class UntrainedLosses(NamedTuple):
     """The loss of a clip for probes that know nothing."""
 
-    undecided: float
-    """At logits of zero."""
-    first_bias: float
+    at_zero_logits: float
+    at_first_bias: float
 
     @classmethod
     def of(cls, stepper: Stepper, schedule: Schedule) -> Self:
@@ -56,10 +55,10 @@ class Yardsticks(NamedTuple):
         is_stuck = sum(skipped[-MOST_SKIPS_IN_A_ROW:]) == MOST_SKIPS_IN_A_ROW
         if is_stuck or (is_last and sum(skipped) > len(steps) / 2):
             return "its gradients are not finite"
-        if epoch_loss > 10 * self.undecided:
+        if epoch_loss > 10 * self.at_zero_logits:
             return "its loss is ten times that of all-zero logits"
         # A first batch of only frequent classes has a low loss by luck, which must not count.
-        first_loss = max(mean_loss(steps[:1]), self.first_bias, key=np.nan_to_num)
+        first_loss = max(mean_loss(steps[:1]), self.at_first_bias, key=np.nan_to_num)
         if is_last and len(steps) >= STEPS_TO_SETTLE and epoch_loss > 2 * first_loss:
             return "its loss ended at over twice its first step's"
         return None

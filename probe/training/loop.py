@@ -12,7 +12,7 @@ from tapjepa.core.store.replicas import EpochEntry, ReplicaFolder
 from tapjepa.core.store.runs import HOLDOUT, TEST, Part
 from tapjepa.core.system.console import progress, say
 from tapjepa.probe.models.simple import SimpleProbe
-from tapjepa.probe.training.diagnosis import Yardsticks, mean_loss
+from tapjepa.probe.training.diagnosis import UntrainedLosses, mean_loss
 from tapjepa.probe.training.replica import Replica
 from tapjepa.probe.training.schedule import Schedule, rate_factor, tokens_to_keep
 from tapjepa.probe.training.scoring import Scorer
@@ -39,7 +39,7 @@ class Loop:
         self.folders, self.schedule, self.stepper, self.scorer = folders, schedule, stepper, scorer
         self.run, self.team, self.turn, self.listener = scorer.run, scorer.team, turn, listener
         self.epochs = schedule.settings.epoch_count
-        self.yardsticks = Yardsticks.of(stepper, schedule)
+        self.untrained_losses = UntrainedLosses.of(stepper, schedule)
         self.replicas = [Replica(number, stepper.runner) for number in folders]
         if stepper.runner.shape.is_simple:
             self._fit_whitening()
@@ -129,7 +129,7 @@ class Loop:
         """Write what an epoch gave. False if the replica has diverged."""
         folder, entry = self.folders[replica.number], replica.epoch_log[-1]
         epoch, is_last = entry.epoch, entry.epoch == self.epochs
-        fault = self.yardsticks.fault(replica.step_log, entry.loss or 0.0, is_last)
+        fault = self.untrained_losses.fault(replica.step_log, entry.loss or 0.0, is_last)
         if not all(self.scorer.all_finite(logits, part) for part, logits in scores.items()):
             fault = "its scores are not finite"
         if fault:

@@ -57,33 +57,33 @@ def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -
     runs[0].require_probes()
     numbers = parse_replicas(options.replicas, runs[0].recipe.probe.replicas)
     device = choose_device(options.device)
-    jobs = [_Job.of(run, store, device, options) for run in runs]
-    say(f"Training on {describe_device(device)} in {jobs[0].runner.precision}.")
+    trainers = [_Trainer.of(run, store, device, options) for run in runs]
+    say(f"Training on {describe_device(device)} in {trainers[0].runner.precision}.")
     # Whole folds are dealt out where every process can get one.
     deals_folds = 1 < rank.total <= len(runs)
-    for job in jobs:
-        job.require_ready(numbers, Rank() if deals_folds else rank)
+    for trainer in trainers:
+        trainer.require_ready(numbers, Rank() if deals_folds else rank)
     # The name is taken only now that the settings are known to work.
     with locked(lock_file(work.root, "runs")):
         for run in runs_to_train(work, store, name, asked):
             run.save()
-    for job, run in zip(jobs, open_folds(work, work.run_folder(name)), strict=True):
-        job.run = run
+    for trainer, run in zip(trainers, open_folds(work, work.run_folder(name)), strict=True):
+        trainer.run = run
 
-    first = jobs[0].run
+    first = trainers[0].run
     notes = own_settings_note(first, asked), first.shared_videos_note(), first.newer_data_note()
     for note in filter(None, notes) if rank.number == 0 else ():
         say(note)
     did_work = False
     with job_messages("train") as messages:
-        for number, job in enumerate(jobs):
+        for number, trainer in enumerate(trainers):
             if deals_folds and number % rank.total != rank.number:
                 continue
-            if len(jobs) > 1 and (deals_folds or rank.number == 0):
-                kept_out = sorted(set(job.run.table(TEST).participant_ids))
+            if len(trainers) > 1 and (deals_folds or rank.number == 0):
+                kept_out = sorted(set(trainer.run.table(TEST).participant_ids))
                 say(f"Fold {number} keeps out {first_few(kept_out)}.")
             is_alone = deals_folds or rank.total == 1
-            did_work |= job.do_my_part(
+            did_work |= trainer.do_my_part(
                 numbers, JobMessages(None, Rank()) if is_alone else messages.section(str(number))
             )
         messages.wait_for_all("done")
@@ -105,7 +105,7 @@ def _conclude(runs: list[Run], numbers: list[int], did_work: bool) -> list[Run]:
 
 
 @dataclass
-class _Job:
+class _Trainer:
     """What every process of a training job knows."""
 
     run: Run

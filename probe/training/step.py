@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     """The clips of the whole batch, over all the team's processes."""
 
 
-class _Part(NamedTuple):
+class _BatchSlice(NamedTuple):
     """A micro-batch on the device, and where in this process's batch it starts."""
 
     records: Tensor
@@ -82,7 +82,7 @@ class Stepper:
             replica.probe.train()
         for start in range(0, len(batch.records), self.micro.clips):
             some = slice(start, start + self.micro.clips)
-            part = _Part(
+            part = _BatchSlice(
                 batch.records[some], targets[some], None if kept is None else kept[some], start
             )
             scales = [
@@ -92,7 +92,9 @@ class Stepper:
             for replica, loss in zip(replicas, add_gradients(replicas, part, scales), strict=True):
                 replica.loss.add_(loss, alpha=1 / batch.whole_size)
 
-    def _together(self, replicas: Sequence[Replica], part: _Part, scales: Scales) -> list[Tensor]:
+    def _together(
+        self, replicas: Sequence[Replica], part: _BatchSlice, scales: Scales
+    ) -> list[Tensor]:
         """Add the scaled gradients in one pass, and return the losses.
 
         The replicas have no weight in common, so each gets the gradient of its own loss alone.
@@ -107,7 +109,9 @@ class Stepper:
         torch.autograd.backward([loss * scale for loss, scale in zip(losses, scales, strict=True)])
         return [loss.detach() for loss in losses]
 
-    def _in_turn(self, replicas: Sequence[Replica], part: _Part, scales: Scales) -> list[Tensor]:
+    def _in_turn(
+        self, replicas: Sequence[Replica], part: _BatchSlice, scales: Scales
+    ) -> list[Tensor]:
         """Add the scaled gradients of one replica after another, and return the losses."""
         tokens, losses = self.runner.tokens(part.records, part.kept), []
         for replica, scale in zip(replicas, scales, strict=True):
@@ -125,7 +129,7 @@ class Stepper:
             losses.append(loss)
         return losses
 
-    def _seed(self, replica: Replica, part: _Part) -> None:
+    def _seed(self, replica: Replica, part: _BatchSlice) -> None:
         """A replica's dropout then depends neither on other replicas nor on being resumed."""
         if self.runner.is_random:
             # Seeding every kind of device takes as long as a small probe's whole step.

@@ -115,7 +115,7 @@ class Pacer:
 
     def __init__(self, messages: JobMessages, on_machine: Rank, batch_bytes: int) -> None:
         first = messages.rank.number - on_machine.number
-        self._board = messages
+        self._messages = messages
         self._others = sorted(set(range(first, first + on_machine.total)) - {messages.rank.number})
         self._batches_a_stretch = math.ceil(STRETCH_BYTES / batch_bytes)
         self._recent: deque[list[int]] = deque(maxlen=LEAD_STRETCHES + 1)
@@ -128,14 +128,14 @@ class Pacer:
         if not self._others or batch % self._batches_a_stretch:
             return
         self._recent.append([*stage, batch])
-        self._board.post(f"place/{self._board.rank.number}", self._recent[-1])
+        self._messages.post(f"place/{self._messages.rank.number}", self._recent[-1])
         for other in self._others:
-            while (self._board.peek(f"place/{other}") or FINISHED) < self._recent[0]:
+            while (self._messages.peek(f"place/{other}") or FINISHED) < self._recent[0]:
                 time.sleep(POLL_SECONDS)
 
     def finish(self) -> None:
         """Let the others go on without this process."""
-        self._board.post(f"place/{self._board.rank.number}", FINISHED)
+        self._messages.post(f"place/{self._messages.rank.number}", FINISHED)
 
     def paced(self, stage: tuple[int, ...], batches: Iterable[T], first: int = 0) -> Iterator[T]:
         """The same batches, each given only when it is time to read it."""

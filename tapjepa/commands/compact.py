@@ -48,8 +48,8 @@ def compact(root: Path, out: Path, sets: Iterable[str]) -> None:
         plan = Plan.of(out, request, source.layout.width)
         plan.require_room()
         kept = {key: value for key, value in source.fingerprint.items() if key not in DERIVABLE}
-        origin = f"{source.layout.tokens} tokens at {source.layout.bits} bits"
-        fingerprint = kept | lineage.token_settings(request.recipe) | {"derived_from": origin}
+        derived_from = f"{source.layout.tokens} tokens at {source.layout.bits} bits"
+        fingerprint = kept | lineage.token_settings(request.recipe) | {"derived_from": derived_from}
         roots = source.work.data_roots
         store = open_for_writing(out, request, roots, plan.layout, fingerprint, own)
         follow_editions(store, source)

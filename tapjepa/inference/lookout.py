@@ -19,7 +19,7 @@ ONLY_WHICH = (
 )
 
 
-class Lookout:
+class ContinuousSession:
     """Follows one video, whose clips come in the order of their cut-offs."""
 
     def __init__(self, saved: SavedModel, false_alarms: float, step_ns: int | None) -> None:
@@ -61,15 +61,17 @@ class Lookout:
         return guesses
 
 
-def lookout_for(
+def continuous_session(
     saved: SavedModel, false_alarms: float | None, step_ns: int | None
-) -> Lookout | None:
+) -> ContinuousSession | None:
     """A lookout for predictions that are a step apart, if the model is continuous.
 
     Any other model that is run at regular times says what it cannot do.
     """
     if saved.document.continuous_run:
-        return Lookout(saved, USUAL_FALSE_ALARMS if false_alarms is None else false_alarms, step_ns)
+        return ContinuousSession(
+            saved, USUAL_FALSE_ALARMS if false_alarms is None else false_alarms, step_ns
+        )
     if false_alarms is not None:
         raise TapJepaError(f"There are no alerts to set false alarms for. {ONLY_WHICH}")
     if step_ns:

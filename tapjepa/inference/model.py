@@ -13,7 +13,7 @@ import numpy as np
 
 from tapjepa.core.data.windows import SECOND_NS, ClipId, to_ns
 from tapjepa.core.errors import TapJepaError, VideoError
-from tapjepa.core.nn.devices import choose_device, suits
+from tapjepa.core.nn.devices import choose_device, is_native_precision
 from tapjepa.core.recipe import Products
 from tapjepa.core.store.lineage import judge_overlap
 from tapjepa.core.store.runs import open_runs
@@ -32,11 +32,11 @@ from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Prediction
 from tapjepa.inference.export.saved_model import SavedModel
-from tapjepa.inference.lookout import lookout_for
+from tapjepa.inference.lookout import continuous_session
 from tapjepa.inference.probes import ResidentProbes
-from tapjepa.inference.session import Onlooker, Session
+from tapjepa.inference.session import ClipListener, Session
 from tapjepa.inference.threads import only_latest, read_ahead
-from tapjepa.inference.times import Schedule, Times, times_of
+from tapjepa.inference.times import PredictionSchedule, Times, times_of
 
 MAX_TIMES = 20_000
 CLIPS_READ_AHEAD = 2
@@ -63,7 +63,7 @@ class Model:
         self._probes = ResidentProbes(saved, chosen)
         precision = document.fingerprint["backbone.precision"]
         # Any 16-bit tokens are nearer to those of fp32 than to those of the other kind.
-        precision = precision if suits(precision, chosen) else "fp32"
+        precision = precision if is_native_precision(precision, chosen) else "fp32"
         trained_in_int8 = document.fingerprint.get("backbone.products") == "int8"
         arithmetic = {
             "backbone.precision": precision,
@@ -132,7 +132,7 @@ class Model:
         """
         times = Times(every, start, stop)
         session = self._session(times, balanced, top, false_alarms, None)
-        schedule = Schedule([], times, self._window, self._scan)
+        schedule = PredictionSchedule([], times, self._window, self._scan)
         clips = self._collected(array_frames(frames), schedule)
         return self._from_stream(clips, schedule, live, session)
 
@@ -147,12 +147,12 @@ class Model:
         balanced: bool = False,
         top: int = 5,
         false_alarms: float | None = None,
-        onlooker: Onlooker | None = None,
+        on_clip: ClipListener | None = None,
     ) -> Iterator[Prediction]:
         """What `predict` returns, each prediction as soon as it is ready."""
-        session = self._session(times, balanced, top, false_alarms, onlooker)
+        session = self._session(times, balanced, top, false_alarms, on_clip)
         starts = [start_ns(seconds, self._window) for seconds in np.atleast_1d(at).tolist()]
-        schedule = Schedule(starts, times, self._window, self._scan)
+        schedule = PredictionSchedule(starts, times, self._window, self._scan)
         if isinstance(video, str | Path) and not (live or is_stream(video)):
             yield from self._from_file(Path(video), fps, schedule, session)
         elif isinstance(video, str | Path) or hasattr(video, "read"):
@@ -179,14 +179,16 @@ class Model:
         balanced: bool,
         top: int,
         false_alarms: float | None,
-        onlooker: Onlooker | None,
+        on_clip: ClipListener | None,
     ) -> Session:
-        lookout = lookout_for(self._saved, false_alarms, to_ns(times.every) if times else None)
-        parts = self._saved.document, self._tokenizer, self._probes, self._ranker, lookout
-        return Session(*parts, balanced, top, onlooker)
+        continuous = continuous_session(
+            self._saved, false_alarms, to_ns(times.every) if times else None
+        )
+        parts = self._saved.document, self._tokenizer, self._probes, self._ranker, continuous
+        return Session(*parts, balanced, top, on_clip)
 
     def _from_file(
-        self, path: Path, fps: float | None, schedule: Schedule, session: Session
+        self, path: Path, fps: float | None, schedule: PredictionSchedule, session: Session
     ) -> Iterator[Prediction]:
         footage = self._footage(path, fps)
         footage.note_breaks(schedule.breaks)
@@ -227,7 +229,9 @@ class Model:
             self._latest = key, Footage(path, fps, self._decode_timeout)
         return self._latest[1]
 
-    def _collected(self, frames: Iterable[Frame], schedule: Schedule) -> Iterator[Clip[ClipId]]:
+    def _collected(
+        self, frames: Iterable[Frame], schedule: PredictionSchedule
+    ) -> Iterator[Clip[ClipId]]:
         """The clips of frames that arrive one at a time."""
 
         def plan(first_frame_ns: int) -> Iterator[ClipId]:
@@ -242,7 +246,11 @@ class Model:
         return unless_blind(wanted, schedule.is_optional)
 
     def _from_stream(
-        self, clips: Iterator[Clip[ClipId]], schedule: Schedule, live: bool, session: Session
+        self,
+        clips: Iterator[Clip[ClipId]],
+        schedule: PredictionSchedule,
+        live: bool,
+        session: Session,
     ) -> Iterator[Prediction]:
         starts, times = schedule.starts_ns, schedule.times
         if bool(starts) == bool(times) or (starts and live):

@@ -88,7 +88,7 @@ class Drawings:
         kept: list[Prediction] = []
         most = MAX_TIMES if self._timeline or self._overlay else PICTURED
         try:
-            for prediction in model.answers(self._video, at, times, onlooker=keep_pixels, **how):
+            for prediction in model.answers(self._video, at, times, on_clip=keep_pixels, **how):
                 if len(kept) < most:
                     kept.append(prediction)
                 yield prediction

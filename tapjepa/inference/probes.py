@@ -10,7 +10,7 @@ from torch import nn
 
 from tapjepa.core.arrays import Bytes, Floats, Logits
 from tapjepa.core.data.labels import Classes
-from tapjepa.core.nn.devices import suits
+from tapjepa.core.nn.devices import is_native_precision
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.scoring.outputs import ByOutput
 from tapjepa.core.system.console import say
@@ -24,7 +24,7 @@ MOST_MEMORY_FOR_PROBES = 0.6
 PARAMETER_BYTES = 4
 
 
-class Reading(NamedTuple):
+class ClipScores(NamedTuple):
     """What a model's probes make of one clip."""
 
     fused: Floats | None
@@ -42,7 +42,9 @@ class ResidentProbes:
         self._document = document = saved.document
         self._runners = [
             ProbeRunner(
-                ProbeShape(_for(device, run.recipe), document.layout, run.classes),
+                ProbeShape(
+                    _in_supported_precision(device, run.recipe), document.layout, run.classes
+                ),
                 device,
                 saved.folders,
             )
@@ -66,7 +68,7 @@ class ResidentProbes:
                 "are read again and again. `tapjepa export --average` makes a smaller model."
             )
 
-    def read(self, records: Sequence[Bytes], are_answered: bool) -> list[Reading]:
+    def read(self, records: Sequence[Bytes], are_answered: bool) -> list[ClipScores]:
         """What the probes make of some clips. Those that only feed the scan need fewer probes."""
         runs, fused = self._document.runs, None
         scanners = {
@@ -90,7 +92,7 @@ class ResidentProbes:
             if runs[place].calibration:
                 continuous = chances
         return [
-            Reading(
+            ClipScores(
                 None if fused is None else fused[row],
                 None if shown is None else shown[row],
                 {output: some[row] for output, some in continuous.items()},
@@ -133,8 +135,8 @@ class ResidentProbes:
         return Ensemble([members(place) for place in range(len(self._runners))])
 
 
-def _for(device: torch.device, recipe: Recipe) -> Recipe:
+def _in_supported_precision(device: torch.device, recipe: Recipe) -> Recipe:
     """A model may have been trained in a precision that this device lacks."""
-    if recipe.train.precision == "auto" or suits(recipe.train.precision, device):
+    if recipe.train.precision == "auto" or is_native_precision(recipe.train.precision, device):
         return recipe
     return recipe.updated({"train.precision": "auto"})

@@ -13,10 +13,10 @@ from tapjepa.fuse.history.recall import Memory, remembered_names
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Guess, Prediction
 from tapjepa.inference.export.saved_model import ModelDocument
-from tapjepa.inference.lookout import Lookout
-from tapjepa.inference.probes import Reading, ResidentProbes
+from tapjepa.inference.lookout import ContinuousSession
+from tapjepa.inference.probes import ClipScores, ResidentProbes
 
-Onlooker = Callable[[Clip[ClipId]], None]
+ClipListener = Callable[[Clip[ClipId]], None]
 """Is shown the clip of each prediction."""
 
 
@@ -29,49 +29,49 @@ class Session:
         tokenizer: Tokenizer,
         probes: ResidentProbes,
         ranker: Ranker,
-        lookout: Lookout | None,
+        continuous: ContinuousSession | None,
         balanced: bool,
         top: int,
-        onlooker: Onlooker | None,
+        on_clip: ClipListener | None,
     ) -> None:
         self._document, self._tokenizer, self._probes = document, tokenizer, probes
         self._ranker, self._balanced, self._top = ranker, balanced, max(1, top)
-        self._lookout, self._onlooker = lookout, onlooker
+        self._continuous, self._on_clip = continuous, on_clip
         self._memory = Memory(probes.classes) if any(r.recognises for r in document.runs) else None
         self._scan, self._scanned_ns = document.scan, 0
 
     def answers(self, clips: Sequence[Clip[ClipId]]) -> Iterator[tuple[int, Prediction]]:
         """The row and the prediction of each of these clips that is not only the scan's."""
-        readings: dict[ClipId, Reading] = {}
+        scored_clips: dict[ClipId, ClipScores] = {}
         for are_answered in (False, True):
             if some := [clip for clip in clips if (clip.key.view.kind != "scan") == are_answered]:
                 # One clip at a time, so that a file and a stream give exactly the same tokens.
                 records = [record.data for record in self._tokenizer.records(some, size=1)]
                 found = self._probes.read(records, are_answered)
-                readings |= zip((clip.key for clip in some), found, strict=True)
+                scored_clips |= zip((clip.key for clip in some), found, strict=True)
         for clip in clips:
-            if prediction := self._take(clip, readings[clip.key]):
+            if prediction := self._take(clip, scored_clips[clip.key]):
                 yield clip.key.row, prediction
 
-    def _take(self, clip: Clip[ClipId], reading: Reading) -> Prediction | None:
+    def _take(self, clip: Clip[ClipId], scored: ClipScores) -> Prediction | None:
         """A prediction's own clip serves as the scan's too, where its cut-off is on the grid."""
         cutoff_ns = self._tokenizer.window.cutoff_ns(clip.key)
         is_on_grid = self._scan is not None and cutoff_ns % self._scan.number == 0
         if is_on_grid and cutoff_ns > self._scanned_ns:
             self._scanned_ns = cutoff_ns
-            if self._memory and reading.recognised is not None:
-                self._memory.observe(cutoff_ns, reading.recognised)
-        if reading.fused is None:
-            if self._lookout:
-                self._lookout.observe(cutoff_ns, reading.continuous)
+            if self._memory and scored.recognised is not None:
+                self._memory.observe(cutoff_ns, scored.recognised)
+        if scored.fused is None:
+            if self._continuous:
+                self._continuous.observe(cutoff_ns, scored.continuous)
             return None
         if clip.stand_in_frames:
             say(f"Earlier frames stand in for undecodable ones in {clip.key.action_id}.")
-        if self._onlooker:
-            self._onlooker(clip)
-        prediction = self._answer(clip.key.start_ns / SECOND_NS, clip.frame_times, reading.fused)
-        if self._lookout:
-            return self._lookout.completed(prediction, cutoff_ns, reading.continuous, self._top)
+        if self._on_clip:
+            self._on_clip(clip)
+        prediction = self._answer(clip.key.start_ns / SECOND_NS, clip.frame_times, scored.fused)
+        if self._continuous:
+            return self._continuous.completed(prediction, cutoff_ns, scored.continuous, self._top)
         return prediction
 
     def _answer(self, at: float, frame_times: list[float], fused: Floats) -> Prediction:

@@ -40,7 +40,7 @@ def times_of(every: float | None, start: float, stop: float) -> Times | None:
     return None if every is None else Times(every, start, stop)
 
 
-class Schedule:
+class PredictionSchedule:
     """The clips to cut from one video.
 
     The starts that the user names take the first rows, and must be answered. The regular times and

@@ -40,7 +40,7 @@ Narrowed = NDArray[np.float16]
 
 
 def narrowed_tokens(
-    arms: Sequence[Recipe], actions: Actions, found: Survey, options: Options
+    arms: Sequence[Recipe], actions: Actions, surveyed: Survey, options: Options
 ) -> tuple[list[Narrowed], list[int]]:
     """Each arm's tokens as a store would give them back; and the rows that have a clip."""
     width = encoder_width(arms[0].backbone)
@@ -49,7 +49,7 @@ def narrowed_tokens(
     for arm, file in zip(arms, files, strict=True):
         passes[arm.clip.resolution, arm.backbone.products].append((arm, file))
     for together in passes.values():
-        rows = _fill(together, actions, found, options)
+        rows = _fill(together, actions, surveyed, options)
     return files, rows
 
 
@@ -70,7 +70,7 @@ def _temporary_files(layouts: list[Layout], actions: int) -> list[Narrowed]:
 
 
 def _fill(
-    arms: list[tuple[Recipe, Narrowed]], actions: Actions, found: Survey, options: Options
+    arms: list[tuple[Recipe, Narrowed]], actions: Actions, surveyed: Survey, options: Options
 ) -> list[int]:
     """One pass of the backbone, as deep as any of its arms needs."""
     widest = arms[0][0].updated(
@@ -86,11 +86,11 @@ def _fill(
     layouts = [Layout.of(arm, encoder.width) for arm, _ in arms]
 
     def encoded(clips: list[ClipId]) -> Iterator[tuple[int, Tokens]]:
-        with closing(decode_clips(widest, clips, found, options)) as results:
+        with closing(decode_clips(widest, clips, surveyed, options)) as results:
             for result in results:
                 if isinstance(result, Failure):
-                    found.fail(result)
-                    found.require_no_failures()
+                    surveyed.fail(result)
+                    surveyed.require_no_failures()
                 elif isinstance(result, Clip):
                     frames, clip = torch.from_numpy(result.pixels), widest.clip
                     tokens = backbone.at_depths(frames, clip.gap, clip.fps, set(depths))

@@ -82,7 +82,7 @@ class Figures(NamedTuple):
     log_loss: Figure
 
 
-class Choice(NamedTuple):
+class Recommendation(NamedTuple):
     """The arm to take, if the sample gives grounds for one."""
 
     arm: int | None
@@ -109,10 +109,10 @@ class Trial:
         """Encode the sample, and cross-validate small probes on each arm's tokens."""
         device, videos = choose_device(options.device), set(sample.video_ids)
         candidates = find_sources(data_roots, videos, request.annotations)
-        found = survey(candidates, videos, {}, options)
-        check_rows(request, candidates, found, {}, options).require_none()
-        found.require_no_failures()
-        tokens, with_clips = narrowed_tokens(arms, sample, found, options)
+        surveyed = survey(candidates, videos, {}, options)
+        check_rows(request, candidates, surveyed, {}, options).require_none()
+        surveyed.require_no_failures()
+        tokens, with_clips = narrowed_tokens(arms, sample, surveyed, options)
         rows = np.array(with_clips)
         folds, outcomes = CrossValidation(sample.take(rows), device), []
         with progress("Probing", len(arms), "arm") as bar:
@@ -143,18 +143,18 @@ class Trial:
         change = self.figures(outcomes, minus=than)
         return change.top1.high < 0 or change.log_loss.low > 0
 
-    def choose(self, cheapest_first: Sequence[int]) -> Choice:
+    def choose(self, cheapest_first: Sequence[int]) -> Recommendation:
         """The cheapest arm that is near the best in top-1, and not surely worse than the best."""
         best = max(self.arms, key=lambda arm: (arm.top1.mean(), -arm.log_loss.mean()))
         if not self.figures(best, minus=self.baseline).top1.low > 0:
-            return Choice(None, "no arm surely beats guessing the most frequent class")
+            return Recommendation(None, "no arm surely beats guessing the most frequent class")
         level = [n for n in cheapest_first if not self.is_surely_worse(self.arms[n], than=best)]
         if len(level) == len(self.arms):
-            return Choice(None, "no arm is surely worse than the best")
+            return Recommendation(None, "no arm is surely worse than the best")
         least = best.top1.mean() - TOLERATED_POINTS / 100
         reason = (
             f"It is the cheapest arm within {TOLERATED_POINTS} points of the best top-1. The "
             f"sample cannot tell {len(level) - 1} of the other {len(self.arms) - 1} arms from the "
             "best, so a smaller difference than the intervals may be luck."
         )
-        return Choice(next(n for n in level if self.arms[n].top1.mean() >= least), reason)
+        return Recommendation(next(n for n in level if self.arms[n].top1.mean() >= least), reason)

@@ -42,11 +42,11 @@ class Decoder:
 
     def decode(self, packet: "av.Packet[VideoStream]", number: int) -> list[Decoded]:
         """The frames that a packet releases, which may be those of earlier packets."""
-        packet.opaque = origin = _Origin(number)
+        packet.opaque = tag = _PacketTag(number)
         frames = self._send(packet)
         coded_shape = as_fraction(self._context.sample_aspect_ratio)
         shape = Fraction(self._overruling_shape or coded_shape or 1)
-        origin.pixel_shape = shape if abs(shape - 1) > NEARLY_SQUARE else Fraction(1)
+        tag.pixel_shape = shape if abs(shape - 1) > NEARLY_SQUARE else Fraction(1)
         return list(map(_traced, frames))
 
     def drain(self) -> list[Decoded]:
@@ -73,7 +73,7 @@ class Decoder:
             raise Undecodable from None
 
 
-class _Origin:
+class _PacketTag:
     """Travels through the decoder, from a packet to its frame."""
 
     def __init__(self, packet: int) -> None:
@@ -81,8 +81,8 @@ class _Origin:
 
 
 def _traced(frame: VideoFrame) -> Decoded:
-    origin = frame.opaque
-    assert isinstance(origin, _Origin)
+    tag = frame.opaque
+    assert isinstance(tag, _PacketTag)
     # PyAV 19 loses the exception that is being raised, if it frees a frame's tag meanwhile.
     frame.opaque = None
-    return Decoded(frame, origin.packet, origin.pixel_shape)
+    return Decoded(frame, tag.packet, tag.pixel_shape)

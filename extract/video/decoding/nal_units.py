@@ -21,14 +21,14 @@ B_SLICE_STARTS = frozenset(
 """An H.264 picture's first slice begins with the Golomb codes of 0 and its type: 1 or 6 for B."""
 
 
-class Promise(NamedTuple):
+class PacketFacts(NamedTuple):
     """What holds for one packet. For a packet that cannot be parsed, nothing does."""
 
     is_entry: bool = False
     """An IDR picture, or HEVC's CRA: nothing shown from here on refers to an earlier packet."""
     is_disposable: bool = False
     """No other picture refers to this one."""
-    may_be_reordered: bool = False
+    is_b_frame: bool = False
     """An H.264 B-frame."""
 
 
@@ -40,7 +40,7 @@ class UnitParser:
         self.parameters_changed = False
         """Whether a packet has brought a size or other settings that the file's header lacks."""
 
-    def promise(self, packet: memoryview) -> Promise:
+    def parse(self, packet: memoryview) -> PacketFacts:
         """What holds for the next packet."""
         at, carried = 0, set()
         while at + 5 < len(packet):
@@ -56,11 +56,11 @@ class UnitParser:
                 has_settings = not self.parameters_changed or carried == self.syntax.parameter_sets
                 is_entry = kind in self.syntax.entries and has_settings
                 if self.syntax is HEVC:
-                    return Promise(is_entry)
+                    return PacketFacts(is_entry)
                 is_reference = packet[start] >> 5 != 0
                 is_disposable = kind == 1 and not is_reference and not carried
-                return Promise(is_entry, is_disposable, packet[start + 1] in B_SLICE_STARTS)
-        return Promise()
+                return PacketFacts(is_entry, is_disposable, packet[start + 1] in B_SLICE_STARTS)
+        return PacketFacts()
 
 
 def unit_parser(stream: VideoStream) -> UnitParser | None:

@@ -67,7 +67,7 @@ class Playback:
             self._clock.see(packet)
             if has_counter and packet.is_corrupt:
                 after_loss.add(number + LOSS_FLAG_LEAD)
-            is_disposable = parser and parser.promise(memoryview(packet)).is_disposable
+            is_disposable = parser and parser.parse(memoryview(packet)).is_disposable
             if packet.is_keyframe or (number == 0 and self._is_indexed_as_keyframe(packet)):
                 keyframe = packet
                 if first_keyframe is None:

@@ -66,7 +66,7 @@ def _scan(video: Video, parser: UnitParser, beat: Heartbeat) -> Packets | None:
         content = memoryview(packet)
         stamps.append((packet.pts, packet.dts or 0, packet.duration or 0))
         flags.append(
-            (packet.is_keyframe, packet.is_discard, is_blank(content), *parser.promise(content))
+            (packet.is_keyframe, packet.is_discard, is_blank(content), *parser.parse(content))
         )
     pts, dts, durations = np.array(stamps, np.int64).reshape(-1, 3).T
     is_keyframe, is_hidden, blank, is_entry, disposable, is_b_frame = (

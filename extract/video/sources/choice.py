@@ -9,7 +9,7 @@ from tapjepa.extract.video.sources.source import Source, first_whole
 from tapjepa.extract.video.timeline import Heartbeat
 
 
-class Known(NamedTuple):
+class RecordedSource(NamedTuple):
     """What a store has recorded of a video's source."""
 
     content_id: str
@@ -18,7 +18,7 @@ class Known(NamedTuple):
     wants_replacing: bool
 
 
-class Choice(NamedTuple):
+class ChosenSource(NamedTuple):
     """A source that is whole, and its identity."""
 
     source: Source
@@ -28,8 +28,8 @@ class Choice(NamedTuple):
 
 
 def choose_source(
-    candidates: Sequence[Source], known: Known | None, is_needed: bool, beat: Heartbeat
-) -> Iterator[Choice]:
+    candidates: Sequence[Source], recorded: RecordedSource | None, is_needed: bool, beat: Heartbeat
+) -> Iterator[ChosenSource]:
     """A decoding task. For a video whose clips are all stored, it gives only a changed source.
 
     A store stays with the source that it knows, wherever that has moved. Deleting that one does
@@ -49,16 +49,16 @@ def choose_source(
                 if source.kind == kind:
                     yield source, id_of(source)
 
-    if known:
-        same_kind = dict(ids_of(known.kind))
-        same = [source for source, found in same_kind.items() if found == known.content_id]
-        new = [s for s, found in same_kind.items() if found not in known.other_copies]
-        if same and not (known.wants_replacing and is_needed):
+    if recorded:
+        same_kind = dict(ids_of(recorded.kind))
+        same = [source for source, found in same_kind.items() if found == recorded.content_id]
+        new = [s for s, found in same_kind.items() if found not in recorded.other_copies]
+        if same and not (recorded.wants_replacing and is_needed):
             candidates = same if is_needed else []
         elif not is_needed:
             candidates = new
     if candidates or is_needed:
-        (chosen,) = first_whole(candidates, beat, known.content_id if known else None)
+        (chosen,) = first_whole(candidates, beat, recorded.content_id if recorded else None)
         own = id_of(next(source for source in candidates if source.path == chosen.path))
         others = sorted({found for _, found in ids_of(chosen.kind)} - {own})
-        yield Choice(chosen, own, others, bool(chosen.measures and chosen.measures.is_hdr))
+        yield ChosenSource(chosen, own, others, bool(chosen.measures and chosen.measures.is_hdr))

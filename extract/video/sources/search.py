@@ -31,7 +31,7 @@ SEARCH_DEPTH = 6
 IMAGES_THAT_END_A_LISTING = 200
 
 
-class Fit(NamedTuple):
+class NameFit(NamedTuple):
     """How a source's name falls short of the one in the annotations."""
 
     is_outranked: bool = False
@@ -49,7 +49,7 @@ class Fit(NamedTuple):
             yield f"{path} has the name only in another letter case"
 
 
-EXACT = Fit()
+EXACT = NameFit()
 
 
 class Match(NamedTuple):
@@ -57,7 +57,7 @@ class Match(NamedTuple):
 
     path: Path
     kind: Kind
-    fit: Fit
+    fit: NameFit
 
 
 class Search:
@@ -103,7 +103,7 @@ class Search:
             has_other_ending = bool(endings) and path not in named
             yields_to_named = has_other_ending and found[path] in named_kinds
             is_outranked = yields_to_named or path not in best_placed
-            fit = Fit(is_outranked, has_other_ending, path in in_other_case)
+            fit = NameFit(is_outranked, has_other_ending, path in in_other_case)
             matches.append(Match(path, found[path], fit))
         return sorted(matches, key=_rank)
 

@@ -17,7 +17,7 @@ from tapjepa.extract.video.readers.plain import PlainReader
 from tapjepa.extract.video.readers.seeking import SeekingReader
 from tapjepa.extract.video.readers.with_decord import DecordReader, suits_decord
 from tapjepa.extract.video.sources.identity import content_id
-from tapjepa.extract.video.sources.search import EXACT, Fit, Kind, Search
+from tapjepa.extract.video.sources.search import EXACT, Kind, NameFit, Search
 from tapjepa.extract.video.timeline import FrameReader, Heartbeat
 
 LENGTH_SLACK_SECONDS = 0.2
@@ -38,7 +38,7 @@ class Source:
     """The rate of the images, stated outright. A video file has its own."""
     passed_over: tuple[str, ...] = ()
     """What the user should know of how `first_whole` chose this source."""
-    fit: Fit = EXACT
+    fit: NameFit = EXACT
     is_official: bool = False
     """An id of EK-100 names one recording, so files of that name are copies at other sizes."""
     measures: Measures | None = None

@@ -96,10 +96,10 @@ def _fit_on_gpu(cost: JobCost, device_bytes: int) -> str:
 
 
 def timed_lines(
-    plan: Plan, cost: JobCost, machine: Machine, found: Survey, options: Options
+    plan: Plan, cost: JobCost, machine: Machine, surveyed: Survey, options: Options
 ) -> Iterator[str]:
     """The hours of each stage, from a few clips that are timed on this machine."""
-    measured, seconds = _timed_extraction(plan, found, options)
+    measured, seconds = _timed_extraction(plan, surveyed, options)
     yield f"Timed here: {measured}"
     yield _stage_line("So extraction", cost.extraction(machine.rates) | seconds)
     measured, seconds = _timed_training(cost, options)
@@ -107,7 +107,7 @@ def timed_lines(
     yield _stage_line("So training", cost.training(machine.rates, _turns(cost, machine)) | seconds)
 
 
-def _timed_extraction(plan: Plan, found: Survey, options: Options) -> tuple[str, Stage]:
+def _timed_extraction(plan: Plan, surveyed: Survey, options: Options) -> tuple[str, Stage]:
     from tapjepa.extract.backbone.model import Backbone
     from tapjepa.extract.backbone.precision import describe_arithmetic
     from tapjepa.extract.backbone.tokenizer import Tokenizer, clips_per_second
@@ -119,9 +119,9 @@ def _timed_extraction(plan: Plan, found: Survey, options: Options) -> tuple[str,
     measured = f"the backbone gives {rate:.3g} clips/s on {arithmetic}"
     stage = {"the backbone": len(plan.pending) / rate}
 
-    clips = [clip for clip in plan.pending if clip.video_id in found.choices]
+    clips = [clip for clip in plan.pending if clip.video_id in surveyed.choices]
     clips = sorted(clips, key=lambda clip: (clip.video_id, clip.start_ns))[len(clips) // 2 :]
-    results = decode_clips(recipe, clips[:SAMPLE_CLIPS], found, replace(options, workers=1))
+    results = decode_clips(recipe, clips[:SAMPLE_CLIPS], surveyed, replace(options, workers=1))
     started = time.perf_counter()
     if decoded := sum(isinstance(result, Clip) for result in results):
         decoding = decoded / (time.perf_counter() - started) * options.worker_count

@@ -37,13 +37,13 @@ def check(
     videos = request.annotations.video_ids - request.skipped_videos
     if unlisted := len(videos - request.annotations.videos.keys()):
         print(f"Videos whose length is not listed, so a cut copy would go unnoticed: {unlisted:,}")
-    found = Survey({}, [])
+    surveyed = Survey({}, [])
     if data_roots:
-        found = _survey(plan, data_roots, videos, options)
+        surveyed = _survey(plan, data_roots, videos, options)
     else:
-        check_rows(request, {}, found, plan.store.header.videos if plan.store else {}, options)
+        check_rows(request, {}, surveyed, plan.store.header.videos if plan.store else {}, options)
     if timed:
-        for line in timed_lines(plan, cost, machine, found, options):
+        for line in timed_lines(plan, cost, machine, surveyed, options):
             print(line, flush=True)
     try:
         plan.require_room(beside=cost.run_bytes)
@@ -52,7 +52,7 @@ def check(
         if data_roots and not plan.room.holds(len(plan.pending), plan.layout):
             raise
         print(error)
-    found.require_no_failures()
+    surveyed.require_no_failures()
 
 
 def _survey(plan: Plan, data_roots: list[Path], videos: set[str], options: Options) -> Survey:
@@ -61,14 +61,14 @@ def _survey(plan: Plan, data_roots: list[Path], videos: set[str], options: Optio
     needed = {clip.video_id for clip in plan.pending} if plan.store else videos
     at_hand = {video for video in videos if candidates[video]}
     records = plan.store.header.videos if plan.store else {}
-    found = survey(candidates, needed | at_hand, records, options)
+    surveyed = survey(candidates, needed | at_hand, records, options)
     if plan.store:
-        for video, standing in judge_sources(plan.store, records, found.origins).items():
+        for video, standing in judge_sources(plan.store, records, surveyed.source_files).items():
             if standing is Standing.REFUSED:
-                found.refuse(video)
+                surveyed.refuse(video)
     done = (
         f"; {len(videos - needed - at_hand):,} more are done" if videos - needed - at_hand else ""
     )
-    print(f"Videos: {len(found.choices):,} of {len(needed | at_hand):,} are whole{done}")
-    check_rows(plan.request, candidates, found, records, options).require_none()
-    return found
+    print(f"Videos: {len(surveyed.choices):,} of {len(needed | at_hand):,} are whole{done}")
+    check_rows(plan.request, candidates, surveyed, records, options).require_none()
+    return surveyed

@@ -66,7 +66,7 @@ def has_bf16(device: torch.device) -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
-def suits(precision: str, device: torch.device) -> bool:
+def is_native_precision(precision: str, device: torch.device) -> bool:
     """Whether a device multiplies in a precision at full speed."""
     if precision == "bf16":
         return has_bf16(device)
@@ -75,7 +75,7 @@ def suits(precision: str, device: torch.device) -> bool:
 
 def require_precision(precision: str, device: torch.device, setting: str) -> None:
     """A card without bf16 has no fused attention for it, and would run out of memory."""
-    if device.type == "cuda" and not suits(precision, device):
+    if device.type == "cuda" and not is_native_precision(precision, device):
         raise TapJepaError(
             f"{setting} is {precision}, which {describe_device(device)} lacks. Leave it at auto."
         )

@@ -10,7 +10,7 @@ from tapjepa.core.data.windows import EVALUATION, ClipId
 from tapjepa.core.errors import StoreError
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage
-from tapjepa.core.store.header import Origin, StoreHeader, VideoRecord
+from tapjepa.core.store.header import SourceFile, StoreHeader, VideoRecord
 from tapjepa.core.store.index import INDEX_FILE, Index
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.lineage import Facts, Standing, judge
@@ -145,7 +145,7 @@ def clear_mended_faults(store: TokenStore) -> None:
 def judge_sources(
     store: TokenStore,
     records: Mapping[str, VideoRecord],
-    origins: Mapping[str, Origin],
+    source_files: Mapping[str, SourceFile],
     redo: Collection[str] = (),
 ) -> dict[str, Standing]:
     """The standing of the clips of each video whose source is not the recorded one.
@@ -154,37 +154,37 @@ def judge_sources(
     for that, or if it was faulty and so was meant to be. Otherwise the new one is refused.
     """
     changed = {
-        video: origin
-        for video, origin in origins.items()
-        if video not in records or _source_of(records[video]) != origin.edition
+        video: source_file
+        for video, source_file in source_files.items()
+        if video not in records or _source_edition(records[video]) != source_file.edition
     }
     with_clips = {clip.video_id for clip in store.stored_clips()} if changed else set()
     standings = {}
-    for video, origin in changed.items():
+    for video, source_file in changed.items():
         record = records.get(video)
         renewable = not record or record.faulty or video in redo or video not in with_clips
-        made_from = _source_of(record) if record else None
+        made_from = _source_edition(record) if record else None
         if record and not record.origin and not renewable:
             # Clips from before sources were recorded are taken to come from the first one seen.
-            made_from = origin.edition
-        verdict = judge({video: made_from}, {video: origin.edition}, renewable)
+            made_from = source_file.edition
+        verdict = judge({video: made_from}, {video: source_file.edition}, renewable)
         standings[video] = verdict.standing
     return standings
 
 
 def record_sources(
-    store: TokenStore, origins: Mapping[str, Origin], redo: Collection[str]
+    store: TokenStore, source_files: Mapping[str, SourceFile], redo: Collection[str]
 ) -> list[str]:
     """Record what each video's clips will be cut from, and return the videos that are refused."""
     with video_records(store) as records:
-        standings = judge_sources(store, records, origins, redo)
+        standings = judge_sources(store, records, source_files, redo)
         _remove_videos(store, {v for v, own in standings.items() if own is Standing.OUTDATED})
         for video, standing in standings.items():
-            origin = origins[video]
+            source_file = source_files[video]
             if standing is Standing.CURRENT:
-                records[video] = records[video].model_copy(update={"origin": origin})
+                records[video] = records[video].model_copy(update={"origin": source_file})
             elif standing is Standing.OUTDATED:
-                records[video] = VideoRecord(edition=origin.edition, origin=origin)
+                records[video] = VideoRecord(edition=source_file.edition, origin=source_file)
     return [video for video, standing in standings.items() if standing is Standing.REFUSED]
 
 
@@ -207,7 +207,7 @@ def _remove_videos(store: TokenStore, videos: Collection[str]) -> None:
     remove_clips(store, [clip for clip in everything if clip.video_id in videos])
 
 
-def _source_of(record: VideoRecord) -> str | None:
+def _source_edition(record: VideoRecord) -> str | None:
     return record.origin.edition if record.origin else None
 
 

@@ -10,7 +10,7 @@ from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.lineage import Facts, digest
 
 
-class Origin(BaseModel, frozen=True, extra="forbid"):
+class SourceFile(BaseModel, frozen=True, extra="forbid"):
     """The file that a video's clips are cut from."""
 
     content_id: str
@@ -31,7 +31,7 @@ class VideoRecord(BaseModel, frozen=True, extra="forbid"):
 
     edition: str
     """It changes when the video's clips are made from other footage, or may have been."""
-    origin: Origin | None
+    origin: SourceFile | None
     """None where the clips are older than the record of their source."""
     faulty: bool = False
     """The source was found to be damaged or was skipped, so a new one is expected."""

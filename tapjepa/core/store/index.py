@@ -66,15 +66,15 @@ class Index(GroupDocument, frozen=True):
         """The rows of one array."""
         return self.shelves.get(_kind(view), {}).get(name, Shelf())
 
-    def rows_for(self, view: View) -> "Rows":
+    def rows_for(self, view: View) -> "RowFinder":
         """The rows of all the shelves on which a view's clips are."""
         kind = _kind(view)
         if kind not in self._rows:
-            self._rows[kind] = Rows(self.shelves.get(kind, {}))
+            self._rows[kind] = RowFinder(self.shelves.get(kind, {}))
         return self._rows[kind]
 
     @cached_property
-    def _rows(self) -> dict[str, "Rows"]:
+    def _rows(self) -> dict[str, "RowFinder"]:
         return {}
 
     def places(self, clip: ClipId) -> Iterator[Place]:
@@ -99,7 +99,7 @@ class Index(GroupDocument, frozen=True):
         return Index(shelves=self.shelves | {kind: self.shelves.get(kind, {}) | {split: shelf}})
 
 
-class Rows:
+class RowFinder:
     """Some shelves end to end, in which a clip is found quickly among a million."""
 
     def __init__(self, shelves: dict[Split, Shelf]) -> None:

@@ -22,7 +22,7 @@ from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.data.windows import View
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store import lineage, run_rows
-from tapjepa.core.store.runs import WHOLE_DATASET, Run, RunDocument, digest_of, rows_trained_on
+from tapjepa.core.store.runs import WHOLE_DATASET, Run, RunDocument, dataset_digest, rows_trained_on
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work
 
@@ -48,7 +48,7 @@ def describe_run(
 
     origin, space = run_rows.facts_of(recorded), recorded.space
     if recipe.train.splits_anew:
-        origin[WHOLE_DATASET] = digest_of(run_rows.without_test(work.annotations))
+        origin[WHOLE_DATASET] = dataset_digest(run_rows.without_test(work.annotations))
         if recorded.layout == "plain":
             # Only the classes that it trains on get a column.
             space = LabelSpace(

@@ -151,7 +151,7 @@ class Run:
         """What to tell the user if train or validation has changed since the run began."""
         today = run_rows.without_test(self.work.annotations)
         if self.recipe.train.splits_anew:
-            is_same = self.stored.origin[WHOLE_DATASET] == digest_of(today)
+            is_same = self.stored.origin[WHOLE_DATASET] == dataset_digest(today)
             edits = "" if is_same else "train or validation has been edited"
         else:
             edits = describe_edits(self.recorded, today)
@@ -404,7 +404,7 @@ class AddedRun(Run):
         return {}
 
 
-def digest_of(annotations: Annotations) -> str:
+def dataset_digest(annotations: Annotations) -> str:
     people = ("\n".join(actions.participant_ids) for actions in annotations.splits.values())
     return lineage.digest(*run_rows.facts_of(annotations).values(), *people)
 

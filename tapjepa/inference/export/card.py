@@ -26,17 +26,17 @@ def model_card(model: ModelDocument, summary: Summary, cost: str | None) -> str:
 
 def imported_card(model: ModelDocument, file_name: str, changes: Sequence[str]) -> str:
     """The card of one of Meta's probes. `changes` are the settings that the user gave it."""
-    origin = (
+    byline = (
         f"Imported by TAP-JEPA {version('tapjepa')} from {_code(file_name)}, as one of Meta's "
         "probes for EPIC-KITCHENS-100, whose licence, CC BY-NC 4.0, forbids commercial use."
     )
     results = [METAS_CAVEAT]
     if changes:
         results.append(f"It was imported with other settings: {', '.join(map(_code, changes))}.")
-    return _card(model, origin, results)
+    return _card(model, byline, results)
 
 
-def _card(model: ModelDocument, origin: str, results: Sequence[str]) -> str:
+def _card(model: ModelDocument, byline: str, results: Sequence[str]) -> str:
     recipe, clip, runs = model.recipe, model.recipe.clip, model.runs
     checkpoint = recipe.backbone.checkpoint
     checkpoint = PurePath(checkpoint).name if PurePath(checkpoint).is_absolute() else checkpoint
@@ -58,7 +58,7 @@ def _card(model: ModelDocument, origin: str, results: Sequence[str]) -> str:
         facts["Needs"] = f"{', '.join(map(_code, modules))} to be installed. Its code is not here"
     sections = [
         "# An action anticipation model",
-        origin,
+        byline,
         "\n".join(f"- **{name}:** {value}" for name, value in facts.items()),
         "```sh\ntapjepa predict VIDEO --every 1 --model THIS_FOLDER\n```",
         "## Results",
