@@ -22,14 +22,13 @@ from tapjepa.core.system.console import format_bytes, say
 from tapjepa.extract.backbone.architecture import Architecture
 from tapjepa.extract.backbone.cost import released_architecture
 
-POOLED = {"cache.max_tokens": 1280}
 SMALLER_CACHES: tuple[dict[str, int], ...] = (
     {},
     {"cache.bits": 8},
     {"cache.bits": 4},
     {"cache.bits": 2},
     {"cache.bits": 1},
-    {"cache.bits": 1} | POOLED,
+    {"cache.bits": 1, "cache.max_tokens": 1280},
 )
 """In the order of what they cost in accuracy."""
 
@@ -59,6 +58,27 @@ def choose_recipe(name: str | None, root: Path | None, sets: Iterable[str]) -> R
             f"and cache.plain={str(kept.cache.plain).lower()}. `train-probes` can use fewer."
         )
     return kept
+
+
+def backbone_architecture(settings: BackboneSettings) -> Architecture:
+    """The sizes of a backbone. A released checkpoint need not be at hand."""
+    if released := released_architecture(settings.checkpoint):
+        return released
+    # This imports torch, which planning with a released checkpoint does without.
+    from tapjepa.extract.backbone.checkpoints import open_checkpoint
+
+    checkpoint = open_checkpoint(settings.checkpoint)
+    return Architecture.of(checkpoint, settings.heads, settings.predictor_heads)
+
+
+def encoder_width(settings: BackboneSettings) -> int:
+    """The width of the tokens."""
+    return backbone_architecture(settings).encoder.width
+
+
+def clip_bytes(layout: Layout) -> int:
+    """The size of one clip's file."""
+    return layout.dtype.itemsize + CHECKSUM_BYTES
 
 
 class Room(NamedTuple):
@@ -120,11 +140,11 @@ class Plan:
             f"free: {format_bytes(self.room.bytes)}{files}"
         )
 
-    def require_room(self, beside: int = 0) -> None:
+    def require_room(self, run_bytes: int = 0) -> None:
         """Refuse a cache that will not fit beside a run's bytes, and name one that would."""
-        room = self.room._replace(bytes=self.room.bytes - beside)
+        room = self.room._replace(bytes=self.room.bytes - run_bytes)
         if not room.holds(len(self.pending), self.layout):
-            run = f" A run needs {format_bytes(beside)} more." if beside else ""
+            run = f" A run needs {format_bytes(run_bytes)} more." if run_bytes else ""
             raise TapJepaError(
                 f"The cache will not fit in {self.root}: it needs "
                 f"{format_bytes(self.needed_bytes)} in {len(self.pending):,} files, and "
@@ -134,15 +154,8 @@ class Plan:
     def _what_would_fit(self, room: Room) -> str:
         recipe, own = self.request.recipe, self.request.recipe.flat()
         fewest = 0 if recipe.cache.plain else 1
-        counts = {
-            draws: len(
-                replace(self.request, recipe=recipe.updated({"cache.draws": draws})).clips({})
-            )
-            for draws in {
-                recipe.cache.draws,
-                *(n for n in (2, 1, fewest) if n < recipe.cache.draws),
-            }
-        }
+        fewer_draws = [n for n in (2, 1, fewest) if n < recipe.cache.draws]
+        counts = {n: self._clip_count(draws=n) for n in {recipe.cache.draws, *fewer_draws}}
         # Pooling costs more accuracy than fewer draws do, so it is the last resort.
         choices = [(draws, change) for draws in sorted(counts)[::-1] for change in SMALLER_CACHES]
         for draws, change in sorted(choices, key=lambda choice: "cache.max_tokens" in choice[1]):
@@ -157,22 +170,6 @@ class Plan:
                 return f"In a new work folder, this would fit: {advice}."
         return f"Use a larger disk: even the smallest, {advice}, would not fit."
 
-
-def clip_bytes(layout: Layout) -> int:
-    """The size of one clip's file."""
-    return layout.dtype.itemsize + CHECKSUM_BYTES
-
-
-def backbone_architecture(settings: BackboneSettings) -> Architecture:
-    """The sizes of a backbone. A released checkpoint need not be at hand."""
-    if released := released_architecture(settings.checkpoint):
-        return released
-    from tapjepa.extract.backbone.checkpoints import open_checkpoint
-
-    checkpoint = open_checkpoint(settings.checkpoint)
-    return Architecture.of(checkpoint, settings.heads, settings.predictor_heads)
-
-
-def encoder_width(settings: BackboneSettings) -> int:
-    """The width of the tokens."""
-    return backbone_architecture(settings).encoder.width
+    def _clip_count(self, draws: int) -> int:
+        recipe = self.request.recipe.updated({"cache.draws": draws})
+        return len(replace(self.request, recipe=recipe).clips({}))

@@ -73,12 +73,10 @@ def _extract_share(
     candidates = find_sources(data_roots, request.annotations.video_ids, request.annotations)
     if options.present_only:
         plan = replace(plan, pending=[clip for clip in plan.pending if candidates[clip.video_id]])
-    if (
-        is_first
-        and plan.store
-        and (edits := describe_edits(plan.store.work.annotations, request.annotations))
-    ):
-        say(f"The annotations have changed: {edits}.")
+    if is_first and plan.store:
+        edits = describe_edits(plan.store.work.annotations, request.annotations)
+        if edits:
+            say(f"The annotations have changed: {edits}.")
     if is_first and plan.pending:
         say(plan.summary())
     plan.require_room()

@@ -75,8 +75,12 @@ def survey(
 ) -> Survey:
     """Find a whole source for each needed video, and see whether those of the others changed."""
     tasks = []
+
+    def starts_with_tar(video: str) -> bool:
+        return bool(candidates[video]) and candidates[video][0].kind == "tar"
+
     # Listing a tar takes seconds, so the quick answers come first.
-    for video in sorted(candidates, key=lambda v: any(s.kind == "tar" for s in candidates[v][:1])):
+    for video in sorted(candidates, key=starts_with_tar):
         if candidates[video] or video in needed:
             recorded = _recorded_source(records.get(video), video in options.redo)
             choose = partial(choose_source, candidates[video], recorded, video in needed)

@@ -1,6 +1,5 @@
 """The paper's two fusion stages, over the replicas and epochs of one or more runs."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,9 +25,10 @@ def fuse_replicas(scores: Floats, weights: Floats) -> Floats:
 
 def fuse_epochs(candidates: Iterable[Floats], weights: Floats) -> Floats:
     """Equation 2: each epoch's candidates [..., class] and weights [epoch] give their sum."""
-    pairs = zip(candidates, weights, strict=True)
-    terms = (candidate * weight for candidate, weight in pairs)
-    total: Floats = functools.reduce(np.ndarray.__iadd__, terms)
+    terms = (candidate * weight for candidate, weight in zip(candidates, weights, strict=True))
+    total: Floats = next(terms)
+    for term in terms:
+        total += term
     return total
 
 
@@ -129,10 +129,10 @@ class Ensemble:
         shares = np.concatenate([[run.counts_for] * run.replicas for run in self.runs]).tolist()
         return {
             field: Mixture(
-                _weights(
+                _normalised_weights(
                     settings.replica_weights.get(field, shares), self.converged, "replica", field
                 ),
-                _weights(settings.epoch_weights.get(field), everywhere, "epoch", field),
+                _normalised_weights(settings.epoch_weights.get(field), everywhere, "epoch", field),
             )
             for field in self.classes.fields
         }
@@ -184,7 +184,9 @@ class Ensemble:
         return self.classes.columns(field, classes.labels[field]) + int(span.start)
 
 
-def _weights(given: Sequence[float] | None, usable: Floats, kind: str, field: str) -> Floats:
+def _normalised_weights(
+    given: Sequence[float] | None, usable: Floats, kind: str, field: str
+) -> Floats:
     setting = f"fusion.{kind}_weights.{field}"
     if given is not None and len(given) != len(usable):
         raise TapJepaError(f"{setting} has {len(given)} values for {len(usable)} {kind}s.")

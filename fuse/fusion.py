@@ -135,7 +135,9 @@ class Fusion:
 
         Beside the video that is scored, it takes one to fit weights on, and one to judge them.
         """
-        fewest = 1 if self.settings.history_weights else 2 if self.settings.history == "on" else 3
+        must_fit = not self.settings.history_weights
+        must_decide = must_fit and self.settings.history != "on"
+        fewest = 1 + must_fit + must_decide
         return bool(self.history) and len(set(self.held_out.video_ids)) >= fewest
 
     def recollections(self, part: Part, actions: Actions) -> Iterator[tuple[Ints, Floats]]:

@@ -16,7 +16,7 @@ from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Split, answerable_labels
 from tapjepa.core.data.holdout import copies_of, holdout_rows, holdout_split, videos_also_in_train
 from tapjepa.core.data.labels import Classes, FieldName, LabelSpace
-from tapjepa.core.data.windows import EVALUATION, ClipId, clip_ids, each_clip
+from tapjepa.core.data.windows import EVALUATION, ClipId, each_clip
 from tapjepa.core.errors import StoreError, first_few
 from tapjepa.core.nn.codec import decode
 from tapjepa.core.sizing import sized
@@ -26,37 +26,6 @@ from tapjepa.core.system.console import say
 from tapjepa.probe.training.schedule import epoch_views
 
 NO_LABEL = -1
-
-
-class BatchItem(dict[str, Any]):
-    """An item whose tokens are one of the rows of a batch."""
-
-    batch: Tensor
-
-
-def items_of(batch: Tensor, others: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An item for each clip's tokens, with its other entries."""
-    items: list[dict[str, Any]] = []
-    for tokens, entries in zip(batch, others, strict=True):
-        item = BatchItem(entries, tokens=tokens)
-        item.batch = batch
-        items.append(item)
-    return items
-
-
-def _collate(items: list[BatchItem], **_: object) -> Any:
-    batch = items[0].batch
-    is_untouched = len(items) == len(batch) and all(
-        isinstance(item.get("tokens"), Tensor) and item["tokens"].is_set_to(row)
-        for item, row in zip(items, batch, strict=True)
-    )
-    if not is_untouched:
-        return default_collate(list(map(dict, items)))
-    others = [{key: value for key, value in item.items() if key != "tokens"} for item in items]
-    return default_collate(others) | {"tokens": batch}
-
-
-default_collate_fn_map[BatchItem] = _collate
 
 
 class TokenDataset(Dataset[dict[str, Any]]):
@@ -78,7 +47,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
 
         views = [EVALUATION]
         if self._is_training:
-            views = request.recipe.draws + views * request.recipe.cache.plain
+            views = request.recipe.draws + (views if request.recipe.cache.plain else [])
         usable = {view: request.usable(actions, view, store.first_frame_ns) for view in views}
         # Items must be the same in every epoch. One that lacks an epoch's view takes another.
         self._rows = rows[np.logical_or.reduce(list(usable.values()))[rows]]
@@ -147,12 +116,12 @@ class TokenDataset(Dataset[dict[str, Any]]):
             decode(torch.from_numpy(buffer), layout, out=tokens[None])
             labels = {str(field): int(some[index]) for field, some in self.labels.items()}
             entries.append({"id": clip.action_id} | labels)
-        return items_of(batch, entries)
+        return _batch_items(batch, entries)
 
     def _clip(self, row: int) -> ClipId:
         views = list(self._usable)
         view = next(v for v in (views[int(self._view_number)], *views) if self._usable[v][row])
-        (clip,) = clip_ids(view, self._actions, [row])
+        (clip,) = each_clip(view, self._actions, [row])
         return clip
 
 
@@ -183,3 +152,34 @@ def _rows_of(work: Work, split: Split) -> tuple[Split, np.ndarray]:
             f"{work.root} has no split {split!r}, only {', '.join(annotations.splits)}."
         )
     return split, np.arange(len(annotations.splits[split]))
+
+
+class _BatchItem(dict[str, Any]):
+    """An item whose tokens are one of the rows of a batch."""
+
+    batch: Tensor
+
+
+def _batch_items(batch: Tensor, others: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An item for each clip's tokens, with its other entries."""
+    items: list[dict[str, Any]] = []
+    for tokens, entries in zip(batch, others, strict=True):
+        item = _BatchItem(entries, tokens=tokens)
+        item.batch = batch
+        items.append(item)
+    return items
+
+
+def _collate(items: list[_BatchItem], **_: object) -> Any:
+    batch = items[0].batch
+    is_untouched = len(items) == len(batch) and all(
+        isinstance(item.get("tokens"), Tensor) and item["tokens"].is_set_to(row)
+        for item, row in zip(items, batch, strict=True)
+    )
+    if not is_untouched:
+        return default_collate(list(map(dict, items)))
+    others = [{key: value for key, value in item.items() if key != "tokens"} for item in items]
+    return default_collate(others) | {"tokens": batch}
+
+
+default_collate_fn_map[_BatchItem] = _collate

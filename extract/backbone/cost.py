@@ -36,6 +36,11 @@ def released_architecture(checkpoint: str) -> Architecture | None:
     )
 
 
+def batch_clips(layout: Layout, device_type: str) -> int:
+    """Enough tokens to fill the device. It depends on nothing that could differ on resuming."""
+    return min(MAX_BATCH_CLIPS, max(1, BATCH_TOKENS[device_type] // layout.unpooled_tokens))
+
+
 def clip_flops(architecture: Architecture, layout: Layout, blocks: int) -> float:
     """The operations of one clip's matrix products, two for each multiplication.
 
@@ -107,8 +112,3 @@ def _token_bytes(architecture: Architecture, product_bytes: int) -> int:
     # The last tap, all four concatenated, that in the product's precision, and the product.
     joining = 5 * stream + 5 * product_bytes * width if architecture.joins_taps else 0
     return pixels + taps + max(attention, mlp, joining)
-
-
-def batch_clips(layout: Layout, device_type: str) -> int:
-    """Enough tokens to fill the device. It depends on nothing that could differ on resuming."""
-    return min(MAX_BATCH_CLIPS, max(1, BATCH_TOKENS[device_type] // layout.unpooled_tokens))

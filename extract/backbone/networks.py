@@ -24,52 +24,6 @@ RunBlock = Callable[..., Tensor]
 """`Block.forward`, perhaps compiled. One compiled function serves every block of a shape."""
 
 
-def paired_halves(head_width: int) -> Tensor:
-    """The order of channels, evens and then odds, that puts Meta's pairs half a head apart.
-
-    Attention is unchanged when q and k share an order, and halves swap faster than neighbours.
-    """
-    return torch.arange(head_width).view(-1, 2).T.flatten()
-
-
-def slice_rotation(
-    times: range,
-    grid: tuple[int, int],
-    head_width: int,
-    version_2_1: bool,
-    rescale: bool,
-    device: torch.device,
-) -> Rotation:
-    """The factors for the tokens of these time slices, in time, row, column order."""
-    axes = [torch.tensor(times, dtype=torch.float64)]
-    for side in grid:
-        stretch = (PRETRAINING_GRID - 1) / max(side - 1, 1) if rescale else 1
-        axes.append(torch.arange(side, dtype=torch.float64) * stretch)
-    positions = torch.cartesian_prod(*axes)
-
-    pairs = head_width // 3 // 2
-    channels = torch.arange(2 * pairs, dtype=torch.float64)
-    # V-JEPA 2 gives the two channels of a pair different angles. That is no true rotation, but
-    # its weights were trained so.
-    frequencies = 10000 ** -((channels // 2 if version_2_1 else channels % pairs) / pairs)
-    angles = torch.zeros(len(positions), head_width, dtype=torch.float64)
-    angles[:, : 6 * pairs] = (positions[:, :, None] * frequencies).flatten(1)
-
-    angles = angles[None, :, None, None, paired_halves(head_width)]
-    signs = torch.tensor([-1, 1]).repeat_interleave(head_width // 2)
-    return Rotation(*(x.to(device, torch.float32) for x in (angles.cos(), angles.sin() * signs)))
-
-
-def _blocks(stack: Stack) -> nn.ModuleList:
-    return nn.ModuleList(
-        Block(stack.width, stack.hidden, stack.heads, EPSILON) for _ in range(stack.depth)
-    )
-
-
-def _embedding(width: int) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(1, 1, width))
-
-
 class PatchEmbedding(nn.Module):
     """The patches' embedding: a convolution whose stride is its kernel, as one matrix product."""
 
@@ -171,6 +125,52 @@ class Networks(nn.Module):
         self.predictor = Predictor(architecture)
 
 
+def _blocks(stack: Stack) -> nn.ModuleList:
+    return nn.ModuleList(
+        Block(stack.width, stack.hidden, stack.heads, EPSILON) for _ in range(stack.depth)
+    )
+
+
+def _embedding(width: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(1, 1, width))
+
+
+def slice_rotation(
+    times: range,
+    grid: tuple[int, int],
+    head_width: int,
+    version_2_1: bool,
+    rescale: bool,
+    device: torch.device,
+) -> Rotation:
+    """The factors for the tokens of these time slices, in time, row, column order."""
+    axes = [torch.tensor(times, dtype=torch.float64)]
+    for side in grid:
+        stretch = (PRETRAINING_GRID - 1) / max(side - 1, 1) if rescale else 1
+        axes.append(torch.arange(side, dtype=torch.float64) * stretch)
+    positions = torch.cartesian_prod(*axes)
+
+    pairs = head_width // 3 // 2
+    channels = torch.arange(2 * pairs, dtype=torch.float64)
+    # V-JEPA 2 gives the two channels of a pair different angles. That is no true rotation, but
+    # its weights were trained so.
+    frequencies = 10000 ** -((channels // 2 if version_2_1 else channels % pairs) / pairs)
+    angles = torch.zeros(len(positions), head_width, dtype=torch.float64)
+    angles[:, : 6 * pairs] = (positions[:, :, None] * frequencies).flatten(1)
+
+    angles = angles[None, :, None, None, _paired_halves(head_width)]
+    signs = torch.tensor([-1, 1]).repeat_interleave(head_width // 2)
+    return Rotation(*(x.to(device, torch.float32) for x in (angles.cos(), angles.sin() * signs)))
+
+
+def _paired_halves(head_width: int) -> Tensor:
+    """The order of channels, evens and then odds, that puts Meta's pairs half a head apart.
+
+    Attention is unchanged when q and k share an order, and halves swap faster than neighbours.
+    """
+    return torch.arange(head_width).view(-1, 2).T.flatten()
+
+
 def empty_networks(checkpoint: Checkpoint, architecture: Architecture) -> Networks:
     """Networks with no memory behind them, whose tensors are exactly the checkpoint's."""
     with torch.device("meta"):
@@ -261,5 +261,5 @@ def _load(module: nn.Module, tensors: Weights, dtype: torch.dtype, device: torch
         if owner_name.endswith("attn.qkv"):
             attention = cast(Attention, module.get_submodule(owner_name.removesuffix(".qkv")))
             q_and_k = loaded.unflatten(0, (3, attention.heads, -1))[:2]
-            q_and_k.copy_(q_and_k[:, :, paired_halves(q_and_k.shape[2])])
+            q_and_k.copy_(q_and_k[:, :, _paired_halves(q_and_k.shape[2])])
         owner.register_parameter(attribute, nn.Parameter(loaded, requires_grad=False))

@@ -42,7 +42,7 @@ class Augmentation:
         self.resolution = resolution
         self._crop_seed = rng.integers(2**63)
         self._boxes: dict[tuple[int, int], Box] = {}
-        self.operations = rand_augment(rng)
+        self.operations = _rand_augment(rng)
         # The number is drawn either way, so that the other parameters do not depend on the setting.
         self.flip = rng.random() < 0.5 and may_flip
         self.erased: tuple[Image.Image, Box] | None = None
@@ -93,7 +93,7 @@ def _random_box(
     return left, top, left + across, top + down
 
 
-def rand_augment(rng: np.random.Generator) -> list[Operation]:
+def _rand_augment(rng: np.random.Generator) -> list[Operation]:
     """Four operations at magnitude 7 of 10, each applied with probability one half."""
     chosen = []
     for _ in range(4):

@@ -51,6 +51,31 @@ class NoFrame(NamedTuple, Generic[Key]):
     first_frame_ns: int
 
 
+@dataclass(frozen=True)
+class Cutter:
+    """What a decoding worker needs to know of a recipe."""
+
+    window: Window
+    resolution: int
+    may_flip: bool
+    use_decord: bool = False
+
+    def cut(
+        self, source: Source, clips: Sequence[ClipId], beat: Heartbeat
+    ) -> Iterator[Clip[ClipId] | NoFrame[ClipId]]:
+        """A decoding task that gives the pixels of these clips, in any order."""
+        return cut_clips(source, list(map(self.spec, clips)), self.use_decord, beat)
+
+    def spec(self, clip: ClipId) -> ClipSpec[ClipId]:
+        """Only draws are augmented."""
+        seed = None
+        if clip.view.kind == "draw":
+            # A child stream, so that the pixels' parameters are independent of the gap.
+            (seed,) = clip_seed(self.window.seed, clip.action_id, clip.view.number).spawn(1)
+        instants = self.window.instants_ns(self.window.cutoff_ns(clip))
+        return ClipSpec(clip, instants, self.resolution, seed, self.may_flip)
+
+
 def cut_clips(
     source: Source, specs: Sequence[ClipSpec[Key]], use_decord: bool, beat: Heartbeat
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
@@ -153,28 +178,3 @@ def _augmentation(spec: ClipSpec[Key]) -> Augmentation | None:
         return None
     rng = np.random.default_rng(spec.augmentation_seed)
     return Augmentation(rng, spec.resolution, spec.may_flip)
-
-
-@dataclass(frozen=True)
-class Cutter:
-    """What a decoding worker needs to know of a recipe."""
-
-    window: Window
-    resolution: int
-    may_flip: bool
-    use_decord: bool = False
-
-    def cut(
-        self, source: Source, clips: Sequence[ClipId], beat: Heartbeat
-    ) -> Iterator[Clip[ClipId] | NoFrame[ClipId]]:
-        """A decoding task that gives the pixels of these clips, in any order."""
-        return cut_clips(source, list(map(self.spec, clips)), self.use_decord, beat)
-
-    def spec(self, clip: ClipId) -> ClipSpec[ClipId]:
-        """Only draws are augmented."""
-        seed = None
-        if clip.view.kind == "draw":
-            # A child stream, so that the pixels' parameters are independent of the gap.
-            (seed,) = clip_seed(self.window.seed, clip.action_id, clip.view.number).spawn(1)
-        instants = self.window.instants_ns(self.window.cutoff_ns(clip))
-        return ClipSpec(clip, instants, self.resolution, seed, self.may_flip)

@@ -7,9 +7,9 @@ from fractions import Fraction
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from tapjepa.core.arrays import Ints, Mask
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.errors import VideoError
 
@@ -19,8 +19,6 @@ OLDEST_STAND_IN_SECONDS = 12
 LONGEST_FRAME_SECONDS = 1
 """A last frame stays on the screen for longer than this only if its container says so."""
 
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 Heartbeat = Callable[[], None]
 """Called often during long work, to show that the decoder has not hung."""
 

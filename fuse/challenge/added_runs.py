@@ -199,10 +199,8 @@ def _read_arrays(path: Path, run: Run) -> tuple[list[str], FileScores]:
         annotated[field][:, columns[field]] = matrix(field, len(columns[field]))
     if not (annotations.space.has_pairs and "action" in arrays):
         return ids, FileScores(annotated)
-    codes, labelled = (
-        answerable["action"],
-        dataset_classes(annotations, run.trained).labels["action"],
-    )
+    codes = answerable["action"]
+    labelled = dataset_classes(annotations, run.trained).labels["action"]
     if "pairs" in arrays:
         codes = _listed_pairs(path, arrays["pairs"], columns["verb"], columns["noun"])
         scores = matrix("action", len(codes))

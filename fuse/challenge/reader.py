@@ -108,9 +108,7 @@ def scores_in(path: Path, results: Entries, ids: Sequence[str], space: LabelSpac
     if not space.has_pairs or all(scores is None for scores in listed):
         return FileScores(annotated)
     fewest = min(5, len(space.names["verb"]) * len(space.names["noun"]))
-    most = max(
-        len(scores) for scores in [*listed, range(fewest)] if isinstance(scores, dict | range)
-    )
+    most = max([fewest, *(len(scores) for scores in listed if isinstance(scores, dict))])
     pairs, pair_scores = np.full((len(ids), most), NO_PAIR), np.full((len(ids), most), -np.inf)
     codes: dict[str, int] = {}
     for row, (name, scores) in enumerate(zip(ids, listed, strict=True)):

@@ -51,7 +51,7 @@ def _covers_validation(fusion: Fusion) -> bool:
     return len(fusion.actions(HOLDOUT)) == len(fusion.annotations.split("validation")) > 0
 
 
-def settings_path(out: Path) -> Path:
+def _settings_path(out: Path) -> Path:
     """Where the settings that made a zip are saved."""
     return out.with_suffix(".fusion.toml")
 
@@ -83,24 +83,23 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
             "with `tapjepa predict` or `tapjepa export`."
         )
     _require_challenge_gap(fusion, rows)
-    saved, text = settings_path(out), fusion_as_toml(fusion.fit.settings).encode()
+    saved, text = _settings_path(out), fusion_as_toml(fusion.fit.settings).encode()
     if keep and saved.exists() and saved.samefile(keep) and saved.read_bytes() != text:
         raise TapJepaError(f"The settings of {out} would replace {keep}. Give another --out.")
     for run in fusion.runs:
         if diverged := run.replicas_that_are("diverged"):
             say(f"Leaving out the replicas of {run.name} that diverged: {first_few(diverged)}.")
-    for note in filter(
-        None, [first.shared_videos_note(), *(r.newer_data_note() for r in fusion.runs)]
-    ):
+    notes = [first.shared_videos_note(), *(run.newer_data_note() for run in fusion.runs)]
+    for note in filter(None, notes):
         say(note)
     if unseen := fusion.ensemble(part).count_without_clip(len(actions)):
         say(f"{unseen} {rows} actions have no clip, and get the training prior.")
     scores, classes = fusion.scores(part), fusion.ensemble().classes
     today = first.work.annotations
-    if today.layout == "plain" and (fusion.space, classes.annotated.sizes) != (
-        today.space,
-        today.space.sizes,
-    ):
+    has_todays_classes = (
+        fusion.space == today.space and classes.annotated.sizes == today.space.sizes
+    )
+    if today.layout == "plain" and not has_todays_classes:
         scores, classes = _renumbered(scores, classes, fusion.space, today.space)
     write_challenge(out, actions.ids, scores, classes, _supervision(fusion))
     write_bytes(saved, text)
@@ -155,6 +154,5 @@ def _renumbered(
         raise TapJepaError("None of the run's actions is among today's classes. Train a new run.")
     codes, order = np.unique(pair_codes(verbs[kept], nouns[kept]), return_index=True)
     counts["action"] = np.zeros(len(codes), np.int64)
-    return np.hstack([*columns, fields["action"][:, kept[order]]]), Classes.with_pairs(
-        counts, codes
-    )
+    columns.append(fields["action"][:, kept[order]])
+    return np.hstack(columns), Classes.with_pairs(counts, codes)

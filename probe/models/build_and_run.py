@@ -66,6 +66,11 @@ class ProbeRunner:
         verbs, nouns = split_codes(classes.labels["action"])
         return np.stack([verbs, nouns + classes.spans["noun"].start])
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the probes may draw from torch's generators as they train."""
+        return bool(self.own_class or self.shape.recipe.probe.dropout)
+
     def new_probe(self, seed: int) -> nn.Module:
         """A probe on the device, with its first weights."""
         if self.own_class:
@@ -221,21 +226,15 @@ class ProbeRunner:
         with fastest_attention(), self.autocast():
             for some in records.split(clips_at_once):
                 if self.shape.shares_attention:
-                    logits = list(
-                        map(self.logits_from_means, probes, self.shared_means(probes, some))
-                    )
+                    means = self.shared_means(probes, some)
+                    logits = list(map(self.logits_from_means, probes, means))
                 else:
                     tokens = self.tokens(some)
-                    logits = [self.logits(probe, self.own_copy(tokens)) for probe in probes]
+                    logits = [self.logits(probe, self.private_tokens(tokens)) for probe in probes]
                 parts.append(torch.stack(logits).half())
         return torch.cat(parts, dim=1)
 
-    @property
-    def is_random(self) -> bool:
-        """Whether the probes may draw from torch's generators as they train."""
-        return bool(self.own_class or self.shape.recipe.probe.dropout)
-
-    def own_copy(self, tokens: Tensor) -> Tensor:
+    def private_tokens(self, tokens: Tensor) -> Tensor:
         """Tokens that a probe may change in place, as one's own might."""
         return tokens.clone() if self.own_class else tokens
 

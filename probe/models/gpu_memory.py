@@ -82,9 +82,9 @@ class Budget(NamedTuple):
         """The largest power of two that fits. Blocks are recomputed only if one clip would not."""
         room = USABLE_FRACTION * device_bytes - self.fixed_bytes(replicas)
         clips = int(room // self.clip_bytes(tokens))
-        return MicroBatch(power_of_two_at_most(max(1, clips)), recompute=clips < 1)
+        return MicroBatch(_power_of_two_at_most(max(1, clips)), recompute=clips < 1)
 
 
-def power_of_two_at_most(number: int) -> int:
+def _power_of_two_at_most(number: int) -> int:
     """For a number from 1."""
     return 1 << (number.bit_length() - 1)

@@ -21,7 +21,7 @@ STEPS_TO_SETTLE = 8
 """Adam's first steps move every weight by the full rate, which may well raise the loss."""
 MOST_SKIPS_IN_A_ROW = 30
 """Enough for the loss scale to fall from its largest value to far below one."""
-ADVICE = (
+LEARNT_NOTHING_ADVICE = (
     "Check the labels and their times in `tapjepa report`. Then try `--recipe fast`, whose probes "
     "suit few actions; more train.epochs; or a shorter clip.gap. `tapjepa pilot` tells whether "
     "other tokens show more."
@@ -85,13 +85,13 @@ def learnt_nothing_note(runs: Sequence[Run], replicas: Sequence[Collection[int]]
         return None
     hits, guessed = np.concatenate(ours), np.concatenate(baseline)
     gain = accuracy_figure(hits - guessed, videos)
-    if gain.value > 0 and not gain.low <= 0:
+    if gain.value > 0 and (gain.low > 0 or math.isnan(gain.low)):
         return None
     verdict = "may have learnt nothing" if gain.value > 0 else "has learnt nothing"
     margin = f", and on {len(videos):,} actions that gain may be luck" if gain.value > 0 else ""
     return (
         f"Run {runs[0].name} {verdict}: its held-out top-1 is {100 * hits.mean():.1f}, where the "
-        f"frequency baseline gets {100 * guessed.mean():.1f}{margin}.\n{ADVICE}"
+        f"frequency baseline gets {100 * guessed.mean():.1f}{margin}.\n{LEARNT_NOTHING_ADVICE}"
     )
 
 

@@ -116,7 +116,7 @@ class Stepper:
         tokens, losses = self.runner.tokens(part.records, part.kept), []
         for replica, scale in zip(replicas, scales, strict=True):
             self._seed(replica, part)
-            arguments = replica.probe, self.runner.own_copy(tokens), part.targets
+            arguments = replica.probe, self.runner.private_tokens(tokens), part.targets
             with fastest_attention(self._with_cudnn):
                 loss = self._backpropagate(
                     replica.parameters,

@@ -1,6 +1,5 @@
 """Dividing replicas among a job's processes, and keeping a machine's processes in step."""
 
-import importlib
 import math
 import time
 from collections import deque
@@ -22,6 +21,7 @@ STRETCH_BYTES = 500_000_000
 LEAD_STRETCHES = 2
 POLL_SECONDS = 0.01
 FINISHED = [2**31]
+"""The position of a process that holds no other back, since it is past every batch."""
 
 T = TypeVar("T")
 
@@ -92,9 +92,9 @@ class Team(NamedTuple):
             yield
             return
         messages.from_process(messages.rank.number - self.place, f"team{self.number}/ready", True)
-        # An optimiser imports this. Imported once the group exists, it would keep the group's
-        # threads alive past its end, and they can abort a finished process as it exits.
-        importlib.import_module("torch._dynamo")
+        # The first optimiser makes torch import its compiler. If that happened once the group
+        # existed, the group's threads would outlive it, and could abort a process as it exits.
+        torch.optim.AdamW([torch.zeros(1)])
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=messages.section(f"team{self.number}").store,

@@ -84,9 +84,8 @@ def predict(
     how = {"fps": fps, "live": live, "balanced": balanced, "top": top, "false_alarms": false_alarms}
     write = printing.as_csv if as_csv else printing.as_text
     if as_json:
-        write = (
-            printing.as_json_lines if video == "-" or live or is_stream(video) else printing.as_json
-        )
+        is_open_ended = video == "-" or live or is_stream(video)
+        write = printing.as_json_lines if is_open_ended else printing.as_json
     with closing(drawings.answers(loaded, at or (), times, **how)) as answers:
         for text in write(answers):
             print(text, end="", flush=True)
@@ -111,9 +110,8 @@ def export(
 
     fusion = open_fusion(work, runs, saved, sets)
     most = max(run.recipe.probe.replicas for run in fusion.runs)
-    if cost := export(
-        fusion, out, average, parse_replicas(replicas, most) if replicas else None, device
-    ):
+    kept = parse_replicas(replicas, most) if replicas else None
+    if cost := export(fusion, out, average, kept, device):
         print(cost)
     print(f"Model: {out}")
 

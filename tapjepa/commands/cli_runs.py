@@ -65,12 +65,9 @@ def add_run(
 
     only_one(validation, "--validation")
     run = add_run(Work.open(work), name, validation[0], only_one(test, "--test"), scores, balanced)
-    note = (
-        ""
-        if balanced
-        else "Its MT5R is after class balance. If it has that already, add --balanced.\n"
-    )
-    print(f"{note}Run: {run.folder}")
+    if not balanced:
+        print("Its MT5R is after class balance. If it has that already, add --balanced.")
+    print(f"Run: {run.folder}")
 
 
 @app.command()

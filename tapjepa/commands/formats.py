@@ -40,6 +40,12 @@ def latex_text(text: str) -> str:
 
 def latex_table(lines: Sequence[Sequence[str]], first_columns: str) -> str:
     """A header and rows as a `tabular` that needs no package. Further columns align right."""
-    head, *body = (" & ".join(map(latex_text, cells)) + r" \\" for cells in lines)
-    begin = rf"\begin{{tabular}}{{{first_columns.ljust(len(lines[0]), 'r')}}}"
+    escaped = [list(map(latex_text, cells)) for cells in lines]
+    return latex_tabular(escaped, first_columns.ljust(len(lines[0]), "r"))
+
+
+def latex_tabular(lines: Sequence[Sequence[str]], alignment: str) -> str:
+    """A `tabular` of a header and rows whose cells are LaTeX already."""
+    head, *body = (" & ".join(cells) + r" \\" for cells in lines)
+    begin = rf"\begin{{tabular}}{{{alignment}}}"
     return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])

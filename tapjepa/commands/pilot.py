@@ -65,7 +65,7 @@ def pilot(
     """Try the arms around a request's recipe. Nothing is stored."""
     request = replace(request, annotations=_with_training_labels_alone(request.annotations))
     sample, arms = sample_of(request, actions), arms_around(request.recipe)
-    prices = prices_of(request, arms, rates)
+    prices = _prices_of(request, arms, rates)
     trial = Trial.run(request, arms, sample, data_roots, options)
     given = trial.arms[0]
     rows = [
@@ -77,7 +77,7 @@ def pilot(
     return Report(trial, rates, rows, sets, reason)
 
 
-def prices_of(request: Request, arms: Sequence[Recipe], rates: Rates) -> list[Price]:
+def _prices_of(request: Request, arms: Sequence[Recipe], rates: Rates) -> list[Price]:
     """For arms that all want the request's clips."""
     width, prices = encoder_width(request.recipe.backbone), []
     with tempfile.TemporaryDirectory() as nowhere:

@@ -32,7 +32,7 @@ from tapjepa.core.system.console import progress, say
 from tapjepa.core.system.files import checksum, is_writable, remove_abandoned
 from tapjepa.core.system.locks import locked
 
-CLIPS_A_JOB = 64
+CLIPS_A_BATCH = 64
 MOST_NAMED = 20
 
 
@@ -44,59 +44,6 @@ class Finding(Enum):
     ILLEGAL = "does not show the window that the recipe asks for"
     STAND_INS = "has stand-in frames"
     METADATA = "has a right checksum, but not the size or the times that the metadata gives"
-
-
-def examine(
-    store: TokenStore, clips: Sequence[ClipId], set_aside: bool = False
-) -> dict[Finding, list[ClipId]]:
-    """These clips, sorted by what reading each one finds."""
-    jobs = [clips[start : start + CLIPS_A_JOB] for start in range(0, len(clips), CLIPS_A_JOB)]
-    found = defaultdict(list)
-    with (
-        ThreadPoolExecutor(store.reading_threads()) as threads,
-        progress("Verifying", len(clips), "clip") as bar,
-    ):
-        for job, findings in zip(
-            jobs, threads.map(partial(_findings, store, set_aside), jobs), strict=True
-        ):
-            for clip, finding in zip(job, findings, strict=True):
-                found[finding].append(clip)
-            bar.update(len(job))
-    return found
-
-
-def _findings(store: TokenStore, set_aside: bool, clips: Sequence[ClipId]) -> list[Finding]:
-    row, window, findings = store.layout.buffer(1)[0], store.work.recipe.window, []
-    record = store.layout.record(row)
-    for clip in clips:
-        path = store.set_aside_path(clip) if set_aside else store.chunk_path(clip)
-        if not store.read_chunk(path, row):
-            findings.append(Finding.METADATA if _has_right_checksum(path) else Finding.DAMAGED)
-        elif store.layout.start_in(row, clip.action_id, clip.view) is None:
-            findings.append(Finding.DAMAGED)
-        else:
-            findings.append(_judge_times(record, clip, window))
-    return findings
-
-
-def _has_right_checksum(path: Path) -> bool:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return False
-    payload, stored = content[:-CHECKSUM_BYTES], content[-CHECKSUM_BYTES:]
-    return bool(payload) and checksum(payload) == int.from_bytes(stored, "little")
-
-
-def _judge_times(record: np.void, clip: ClipId, window: Window) -> Finding:
-    gap_ns, times = window.gap_before(clip.action_id, clip.view), record["frame_times"]
-    expected = (clip.start_ns / SECOND_NS, gap_ns / SECOND_NS)
-    if (record["start_seconds"], record["gap_seconds"]) != expected:
-        return Finding.METADATA
-    cutoff = (clip.start_ns - gap_ns) / SECOND_NS
-    if not ((times[:-1] <= times[1:]).all() and 0 <= times[0] <= times[-1] <= cutoff):
-        return Finding.ILLEGAL
-    return Finding.STAND_INS if record["stand_in_frames"] else Finding.NOTHING
 
 
 def verify(root: Path, redo_stand_ins: bool = False) -> None:
@@ -139,14 +86,16 @@ def _restore_documents(root: Path) -> None:
 def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
     """Damaged clips are set aside, so that the next extraction redoes just those."""
     work, clips = store.work, store.stored_clips()
-    found = examine(store, clips)
+    found = _examine(store, clips)
     if disagreeing := found[Finding.METADATA]:
         raise DamageError(
             f"{len(disagreeing):,} clips have right checksums, but not the size or the times that "
             f"{store.path / 'zarr.json'} and its index give: {first_few(disagreeing)}. So "
             "that metadata is damaged, or they were copied from another store. No clip was moved."
         )
-    faults = [Finding.DAMAGED, Finding.ILLEGAL] + [Finding.STAND_INS] * redo_stand_ins
+    faults = [Finding.DAMAGED, Finding.ILLEGAL]
+    if redo_stand_ins:
+        faults.append(Finding.STAND_INS)
     bad = {clip: fault for fault in faults for clip in found[fault]}
     for clip, fault in list(bad.items())[:MOST_NAMED]:
         say(f"{clip} {fault.value}.")
@@ -167,10 +116,64 @@ def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
 def _bring_back_whole_clips(store: TokenStore) -> None:
     """A disk that failed for a while may have got good clips set aside."""
     aside = store.lacking(store.stored_clips(SET_ASIDE))
-    if whole := examine(store, aside, set_aside=True)[Finding.NOTHING]:
+    if whole := _examine(store, aside, set_aside=True)[Finding.NOTHING]:
         for clip in whole:
             store.set_aside_path(clip).replace(store.chunk_path(clip))
         say(f"{len(whole):,} clips that had been set aside are whole, and are back.")
+
+
+def _examine(
+    store: TokenStore, clips: Sequence[ClipId], set_aside: bool = False
+) -> dict[Finding, list[ClipId]]:
+    """These clips, sorted by what reading each one finds."""
+    batches = [
+        clips[start : start + CLIPS_A_BATCH] for start in range(0, len(clips), CLIPS_A_BATCH)
+    ]
+    found = defaultdict(list)
+    with (
+        ThreadPoolExecutor(store.reading_threads()) as threads,
+        progress("Verifying", len(clips), "clip") as bar,
+    ):
+        examined = threads.map(partial(_findings, store, set_aside), batches)
+        for batch, findings in zip(batches, examined, strict=True):
+            for clip, finding in zip(batch, findings, strict=True):
+                found[finding].append(clip)
+            bar.update(len(batch))
+    return found
+
+
+def _findings(store: TokenStore, set_aside: bool, clips: Sequence[ClipId]) -> list[Finding]:
+    row, window, findings = store.layout.buffer(1)[0], store.work.recipe.window, []
+    record = store.layout.record(row)
+    for clip in clips:
+        path = store.set_aside_path(clip) if set_aside else store.chunk_path(clip)
+        if not store.read_chunk(path, row):
+            findings.append(Finding.METADATA if _has_right_checksum(path) else Finding.DAMAGED)
+        elif store.layout.start_in(row, clip.action_id, clip.view) is None:
+            findings.append(Finding.DAMAGED)
+        else:
+            findings.append(_judge_times(record, clip, window))
+    return findings
+
+
+def _has_right_checksum(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    payload, stored = content[:-CHECKSUM_BYTES], content[-CHECKSUM_BYTES:]
+    return bool(payload) and checksum(payload) == int.from_bytes(stored, "little")
+
+
+def _judge_times(record: np.void, clip: ClipId, window: Window) -> Finding:
+    gap_ns, times = window.gap_before(clip.action_id, clip.view), record["frame_times"]
+    expected = (clip.start_ns / SECOND_NS, gap_ns / SECOND_NS)
+    if (record["start_seconds"], record["gap_seconds"]) != expected:
+        return Finding.METADATA
+    cutoff = (clip.start_ns - gap_ns) / SECOND_NS
+    if not ((times[:-1] <= times[1:]).all() and 0 <= times[0] <= times[-1] <= cutoff):
+        return Finding.ILLEGAL
+    return Finding.STAND_INS if record["stand_in_frames"] else Finding.NOTHING
 
 
 def _run_problems(work: Work, folder: Path) -> Iterator[str]:

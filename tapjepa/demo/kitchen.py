@@ -19,13 +19,13 @@ from tapjepa.core.arrays import Ints
 from tapjepa.core.system.files import replacing
 
 SIZE = (228, 128)
+FPS = 16
 CUE_SECONDS, ACTION_SECONDS = 2.75, 0.5
+SCENE_SECONDS = CUE_SECONDS + ACTION_SECONDS
 STEAMY_SCENES = 0.35
 
 Point = tuple[float, float]
 Colour = tuple[int, int, int]
-FPS = 16
-SCENE_SECONDS = CUE_SECONDS + ACTION_SECONDS
 
 
 class Verb(NamedTuple):
@@ -131,20 +131,20 @@ def _draw_noun(
             draw.polygon([(point.real, point.imag) for point in points], colour)
 
 
-def make_counter(rng: np.random.Generator) -> Image.Image:
+def _make_worktop(rng: np.random.Generator) -> Image.Image:
     """One kitchen's tiled worktop."""
     shade = rng.integers(135, 185) + rng.integers(-12, 13, 3)
-    counter = Image.new("RGB", SIZE, tuple(shade.tolist()))
-    draw, tile, grout = ImageDraw.Draw(counter), rng.integers(22, 40), tuple((shade - 22).tolist())
+    worktop = Image.new("RGB", SIZE, tuple(shade.tolist()))
+    draw, tile, grout = ImageDraw.Draw(worktop), rng.integers(22, 40), tuple((shade - 22).tolist())
     for offset in range(int(rng.integers(tile)), SIZE[0], tile):
         draw.line([(offset, 0), (offset, SIZE[1])], grout)
         draw.line([(0, offset), (SIZE[0], offset)], grout)
-    return counter
+    return worktop
 
 
-def make_scene(rng: np.random.Generator, counter: Image.Image, verb: int, noun: int) -> Scene:
+def _make_scene(rng: np.random.Generator, worktop: Image.Image, verb: int, noun: int) -> Scene:
     """A scene with some clutter, and with its own place, size and pace."""
-    backdrop = counter.copy()
+    backdrop = worktop.copy()
     for x in (rng.uniform(15, 60), rng.uniform(168, 213)):
         clutter, place = NOUNS[rng.integers(len(NOUNS))], (x, rng.uniform(15, 113))
         _draw_noun(ImageDraw.Draw(backdrop), clutter, place, 11, rng.uniform(0, np.pi))
@@ -164,10 +164,10 @@ def make_scene(rng: np.random.Generator, counter: Image.Image, verb: int, noun: 
 
 def kitchen_frames(video: str, labels: Ints) -> Iterator[Image.Image]:
     """One scene for each verb and noun [action, 2], on the participant's own worktop."""
-    counter = make_counter(np.random.default_rng(list(video[:3].encode())))
+    worktop = _make_worktop(np.random.default_rng(list(video[:3].encode())))
     rng = np.random.default_rng(list(video.encode()))
     for verb, noun in labels:
-        scene = make_scene(rng, counter, verb, noun)
+        scene = _make_scene(rng, worktop, verb, noun)
         for frame in range(round(SCENE_SECONDS * FPS)):
             yield scene.frame(frame / FPS)
 

@@ -65,11 +65,8 @@ class Model:
         # Any 16-bit tokens are nearer to those of fp32 than to those of the other kind.
         precision = precision if is_native_precision(precision, chosen) else "fp32"
         trained_in_int8 = document.fingerprint.get("backbone.products") == "int8"
-        arithmetic = {
-            "backbone.precision": precision,
-            "backbone.products": products
-            or ("int8" if trained_in_int8 and has_int8(chosen) else "float"),
-        }
+        products = products or ("int8" if trained_in_int8 and has_int8(chosen) else "float")
+        arithmetic = {"backbone.precision": precision, "backbone.products": products}
         place = {"backbone.checkpoint": str(checkpoint or recipe.backbone.checkpoint)}
         settings = recipe.updated(place | arithmetic).backbone
         self.description = describe_arithmetic(settings, chosen)
@@ -79,7 +76,7 @@ class Model:
             f"{backbone.checkpoint.path} is not what the probes were trained on",
             "Give those weights with --checkpoint.",
         )
-        _ = backbone.networks
+        _ = backbone.networks  # Loads the weights now, so that the first prediction is not slow.
         self._window, self.gap_seconds = recipe.window, recipe.clip.gap
         self._tokenizer = Tokenizer(backbone, document.layout, self._window)
         self._cutter = Cutter(self._window, recipe.clip.resolution, may_flip=False)

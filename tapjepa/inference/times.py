@@ -86,7 +86,8 @@ class PredictionSchedule:
 def _multiples(step: int, least: int, breaks: Breaks, gap_ns: int = 0) -> Iterator[int]:
     """The positive multiples from `least` on, less those whose cut-offs fall in a break."""
     while True:
-        multiple = max(1, -(-least // step)) * step
+        steps = (least + step - 1) // step
+        multiple = max(1, steps) * step
         resume_ns = breaks.resume_ns(multiple - gap_ns) + gap_ns
         if resume_ns == math.inf:
             return

@@ -50,7 +50,7 @@ class CrossValidation:
     """The folds and labels of some actions. Every arm gets the same first weights and batches."""
 
     def __init__(self, actions: Actions, device: torch.device) -> None:
-        self.device, self.folds = device, video_folds(actions.video_ids)
+        self.device, self.folds = device, _video_folds(actions.video_ids)
         self.fold_count = int(self.folds.max()) + 1
         fields = [np.unique(some, return_inverse=True)[1] for some in actions.annotated.values()]
         self.labels, self.sizes = np.stack(fields), [int(some.max()) + 1 for some in fields]
@@ -114,7 +114,7 @@ class CrossValidation:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
 
-def video_folds(video_ids: Sequence[str]) -> Ints:
+def _video_folds(video_ids: Sequence[str]) -> Ints:
     """The fold of each action. Whole videos are dealt out in an order that no label moves."""
     videos = sorted(set(video_ids), key=lambda video: hashlib.sha256(video.encode()).digest())
     folds = {video: place % FOLDS for place, video in enumerate(videos)}

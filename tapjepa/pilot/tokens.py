@@ -3,6 +3,7 @@
 An arm is a recipe. Arms with the same resolution and products share one pass of the backbone.
 """
 
+import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -99,7 +100,8 @@ def _fill(
 
     clips = clip_ids(EVALUATION, actions, range(len(actions)))
     clip_bytes = 4 * layouts[0].unpooled_tokens * encoder.width * (len(set(depths)) + 1)
-    step = -(-len(clips) // max(1, min(BASIS_CLIPS, BASIS_BYTES // clip_bytes)))
+    basis_clips = max(1, min(BASIS_CLIPS, BASIS_BYTES // clip_bytes))
+    step = math.ceil(len(clips) / basis_clips)
     rows = []
     with progress("Encoding", len(clips), "clip") as bar:
         first = sorted(encoded(clips[::step]), key=lambda pair: pair[0])

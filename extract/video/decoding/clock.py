@@ -42,9 +42,8 @@ class Clock:
             packet.pts = packet.dts
         if packet.dts is not None and self._packet_dts is not None:
             gap = packet.dts - self._packet_dts
-            self._shortest_gap = (
-                min(gap, self._shortest_gap or gap) if gap > 0 else self._shortest_gap
-            )
+            if gap > 0:
+                self._shortest_gap = min(gap, self._shortest_gap or gap)
         self._packet_dts = packet.dts
         if (pts := packet.pts) is not None:
             if not packet.is_discard:

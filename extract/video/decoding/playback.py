@@ -42,16 +42,16 @@ class Playback:
         self._clock, self.damage = Clock(video), Damage()
 
     def __iter__(self) -> Iterator[Played]:
-        clock, damage, due, slack, decoded = self._clock, self.damage, 0, 0, None
+        clock, damage = self._clock, self.damage
+        due, slack, decoded = 0, 0, None
         longest_step = LONGEST_FRAME_SECONDS // tick_seconds(self._video.stream)
         for decoded in self._frames():
             tick, length = clock.tick_of(decoded.frame), clock.length(decoded.frame)
             was_unhealed, is_intact = damage.is_unhealed, damage.spares(decoded)
             if tick > due + slack and (was_unhealed or damage.may_explain_gap(decoded)):
                 yield Played(due, tick, None, is_intact=False)
-            yield Played(
-                tick, tick + max(length, min(clock.step, longest_step)), decoded, is_intact
-            )
+            end_tick = tick + max(length, min(clock.step, longest_step))
+            yield Played(tick, end_tick, decoded, is_intact)
             due, slack = tick + length, length // 2
         if decoded and clock.last_packet_tick >= due - slack and damage.may_explain_gap(decoded):
             yield Played(due, max(due, clock.last_packet_tick) + length, None, is_intact=False)

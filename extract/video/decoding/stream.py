@@ -76,8 +76,44 @@ def _opened(source: Path | BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
         opened = source.open("rb", buffering=0) if isinstance(source, Path) else nullcontext(source)
     with opened as file:
         can_seek = hasattr(file, "seekable") and file.seekable()
-        with open_video(file) if can_seek else open_pipe(file, watchdog) as video:
+        with open_video(file) if can_seek else _open_pipe(file, watchdog) as video:
             yield video
+
+
+@contextmanager
+def _open_pipe(file: BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
+    """A video in a file that cannot seek. FFmpeg's errors become `VideoError`s.
+
+    Read it in the watchdog's thread: in the main thread, PyAV would swallow a Ctrl-C.
+    """
+    pipe = _Pipe(file, watchdog)
+    head = pipe.peek(0, SIGNATURE_BYTES)
+    if not head:
+        raise VideoError("is empty")
+    # FFmpeg would wait for kilobytes to recognise the container.
+    format_name = format_of(head)
+    # In an MP4's index FFmpeg steps back, which in a pipe it can do only within one read.
+    read_bytes = READ_BYTES + (_receive_index(pipe) if format_name == "mov" else 0)
+    with naming_refusals(head):
+        for seconds in PROBE_SECONDS:
+            pipe.rewind()
+            microseconds = str(round(seconds * 10**6))
+            container = open_container(
+                pipe, format_name, read_bytes, analyzeduration=microseconds, fpsprobesize="0"
+            )
+            if _has_met_every_stream(container) or seconds == PROBE_SECONDS[-1]:
+                break
+            container.close()
+        pipe.is_recording = False
+        with container:
+            yield video_in(container)
+
+
+def _has_met_every_stream(container: InputContainer) -> bool:
+    """The clock depends on when the sound starts, and the decoder on the picture's header."""
+    codecs = (stream.codec_context for stream in container.streams.video)
+    has_picture = any(codec and codec.format for codec in codecs)
+    return has_picture and all(sound.start_time is not None for sound in container.streams.audio)
 
 
 class _Pipe(io.RawIOBase):
@@ -113,42 +149,6 @@ class _Pipe(io.RawIOBase):
 
     def rewind(self) -> None:
         self._position = 0
-
-
-@contextmanager
-def open_pipe(file: BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
-    """A video in a file that cannot seek. FFmpeg's errors become `VideoError`s.
-
-    Read it in the watchdog's thread: in the main thread, PyAV would swallow a Ctrl-C.
-    """
-    pipe = _Pipe(file, watchdog)
-    head = pipe.peek(0, SIGNATURE_BYTES)
-    if not head:
-        raise VideoError("is empty")
-    # FFmpeg would wait for kilobytes to recognise the container.
-    format_name = format_of(head)
-    # In an MP4's index FFmpeg steps back, which in a pipe it can do only within one read.
-    read_bytes = READ_BYTES + (_receive_index(pipe) if format_name == "mov" else 0)
-    with naming_refusals(head):
-        for seconds in PROBE_SECONDS:
-            pipe.rewind()
-            microseconds = str(round(seconds * 10**6))
-            container = open_container(
-                pipe, format_name, read_bytes, analyzeduration=microseconds, fpsprobesize="0"
-            )
-            if _has_met_every_stream(container) or seconds == PROBE_SECONDS[-1]:
-                break
-            container.close()
-        pipe.is_recording = False
-        with container:
-            yield video_in(container)
-
-
-def _has_met_every_stream(container: InputContainer) -> bool:
-    """The clock depends on when the sound starts, and the decoder on the picture's header."""
-    codecs = (stream.codec_context for stream in container.streams.video)
-    has_picture = any(codec and codec.format for codec in codecs)
-    return has_picture and all(sound.start_time is not None for sound in container.streams.audio)
 
 
 def _receive_index(pipe: _Pipe) -> int:

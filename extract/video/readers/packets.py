@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tapjepa.core.arrays import Ints, Mask
 from tapjepa.extract.video.decoding.container import Video, open_video, tick_seconds
 from tapjepa.extract.video.decoding.nal_units import HEVC, UnitParser, unit_parser
 from tapjepa.extract.video.decoding.wholeness import is_blank, require_few_blanks
-from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat, Ints, Mask, Timeline
+from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat, Timeline
 
 PROGRESSIVE_OR_UNKNOWN = (0, 1)
 ENTRY_EVERY_SECONDS = 2

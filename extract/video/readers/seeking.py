@@ -9,12 +9,13 @@ import numpy as np
 from av.video.stream import VideoStream
 from PIL import Image
 
+from tapjepa.core.arrays import Ints
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video.decoding.container import Video, open_video
 from tapjepa.extract.video.decoding.decoder import Decoded, Decoder, Undecodable
 from tapjepa.extract.video.decoding.display import Display
 from tapjepa.extract.video.readers.packets import Packets
-from tapjepa.extract.video.timeline import DamageFound, Heartbeat, Ints
+from tapjepa.extract.video.timeline import DamageFound, Heartbeat
 
 SEEK_OVER_PACKETS = 120
 """A shorter distance is read through, without decoding."""

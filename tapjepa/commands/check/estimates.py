@@ -34,7 +34,7 @@ def cost_lines(cost: JobCost, machine: Machine) -> list[str]:
     jobs = {"extraction": cost.extraction_flops, "training": cost.training_flops}
     lines = [
         "Counted FLOPs: " + ", ".join(f"{name} {format_flops(n)}" for name, n in jobs.items()),
-        f"Extraction decodes {format_hours(cost.decoded_seconds)} of video, and training reads "
+        f"Extraction decodes {_format_hours(cost.decoded_seconds)} of video, and training reads "
         f"{format_bytes(cost.read_bytes)}",
         f"Assumed: {describe_rates(rates)}",
         _stage_line("Extraction", cost.extraction(rates)),
@@ -71,8 +71,8 @@ def describe_rates(rates: Rates) -> str:
 
 def _stage_line(name: str, stage: Stage) -> str:
     slowest = max(stage, key=stage.__getitem__)
-    parts = ", ".join(f"{part} {format_hours(seconds)}" for part, seconds in stage.items())
-    return f"{name} takes {format_hours(stage[slowest])}, limited by {slowest} ({parts})"
+    parts = ", ".join(f"{part} {_format_hours(seconds)}" for part, seconds in stage.items())
+    return f"{name} takes {_format_hours(stage[slowest])}, limited by {slowest} ({parts})"
 
 
 def _turns(cost: JobCost, machine: Machine) -> int:
@@ -153,6 +153,6 @@ def format_flops(count: float) -> str:
     return f"{count / 1e9:,.3g} GFLOP"
 
 
-def format_hours(seconds: float) -> str:
+def _format_hours(seconds: float) -> str:
     """As in "11.5 hours"."""
     return f"{seconds / 3600:,.{1 if seconds > 3600 else 3}f} hours"

@@ -146,9 +146,8 @@ class JobCost:
     @property
     def kept_bytes(self) -> int:
         """A finished run's scores and probes."""
-        kept = max(1, self.recipe.train.folds) * len(
-            self.recipe.fusion.epochs(self.recipe.train.epoch_count)
-        )
+        fused_epochs = self.recipe.fusion.epochs(self.recipe.train.epoch_count)
+        kept = max(1, self.recipe.train.folds) * len(fused_epochs)
         numbers = self.scored_clips * sum(self.shape.classes.sizes) + kept * self.shape.parameters
         return self.recipe.probe.replicas * numbers * HALF_BYTES
 

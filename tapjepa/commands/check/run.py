@@ -46,7 +46,7 @@ def check(
         for line in timed_lines(plan, cost, machine, surveyed, options):
             print(line, flush=True)
     try:
-        plan.require_room(beside=cost.run_bytes)
+        plan.require_room(cost.run_bytes)
     except TapJepaError as error:
         # Planning from the annotations alone often happens on another machine than the run.
         if data_roots and not plan.room.holds(len(plan.pending), plan.layout):
@@ -66,9 +66,8 @@ def _survey(plan: Plan, data_roots: list[Path], videos: set[str], options: Optio
         for video, standing in judge_sources(plan.store, records, surveyed.source_files).items():
             if standing is Standing.REFUSED:
                 surveyed.refuse(video)
-    done = (
-        f"; {len(videos - needed - at_hand):,} more are done" if videos - needed - at_hand else ""
-    )
+    done_and_gone = videos - needed - at_hand
+    done = f"; {len(done_and_gone):,} more are done" if done_and_gone else ""
     print(f"Videos: {len(surveyed.choices):,} of {len(needed | at_hand):,} are whole{done}")
     check_rows(plan.request, candidates, surveyed, records, options).require_none()
     return surveyed

@@ -81,9 +81,8 @@ def compare(
         )
     own_names = [folds[0].name for folds in runs]
     entries: list[Entry] = []
-    for folds, name in zip(
-        runs, own_names if len(set(own_names)) == len(runs) else names, strict=True
-    ):
+    are_distinct = len(set(own_names)) == len(runs)
+    for folds, name in zip(runs, own_names if are_distinct else names, strict=True):
         entries += _entries(folds, name, sets, scored_part(folds[0], rows), by, shared)
     if baseline:
         guesses = [Results.by_frequency(r.table(scored_part(r, rows)), r.classes) for r in runs[0]]

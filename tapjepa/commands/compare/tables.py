@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from tapjepa.commands.compare.runs import Comparison, Row
-from tapjepa.commands.formats import as_json_text, csv_line, latex_text
+from tapjepa.commands.formats import as_json_text, csv_line, latex_tabular, latex_text
 from tapjepa.core.scoring.metrics import Figure
 from tapjepa.core.system.console import format_table
 from tapjepa.fuse.results import METRIC_NAMES, Metric, MetricFigures
@@ -141,15 +141,4 @@ def as_latex(comparison: Comparison) -> str:
                     _short(some[m] if some else UNKNOWN, kind != "metrics") for m in METRIC_NAMES
                 )
                 cells += [f"${text.replace(' [', '~[')}$" if text else "" for text in texts]
-    head, *body = (" & ".join(cells) + r" \\" for cells in lines)
-    return "\n".join(
-        [
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\hline",
-            head,
-            r"\hline",
-            *body,
-            r"\hline",
-            r"\end{tabular}",
-        ]
-    )
+    return latex_tabular(lines, alignment)

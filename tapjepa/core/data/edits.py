@@ -95,9 +95,8 @@ def corrected(actions: Actions, old: Annotations, new: Annotations) -> Actions:
         # Ids may be made up by counting the rows of one moment, and shift if that count does.
         own = now.get(name, row) if len(was) == len(now) else row
         values.append((own.stop_ns, *own.labels))
-    stops, *labels = (
-        np.array(values, np.int64).reshape(len(actions), 1 + len(actions.annotated)).T.copy()
-    )
+    table = np.array(values, np.int64).reshape(len(actions), 1 + len(actions.annotated))
+    stops, *labels = table.T.copy()
     return replace(
         actions, stop_ns=stops, annotated=dict(zip(actions.annotated, labels, strict=True))
     )

@@ -56,24 +56,6 @@ def holdout_rows(annotations: Annotations, setting: float | Literal["auto"]) -> 
     return np.flatnonzero(actions.in_videos(videos[:count]))
 
 
-def copies_of(
-    trained: Collection[str], others: Collection[str], content_ids: Mapping[str, str]
-) -> list[str]:
-    """Those of the other videos that have another name than a trained one, and its content."""
-    known = {content_ids[video] for video in trained if video in content_ids}
-    return sorted(video for video in set(others) - set(trained) if content_ids.get(video) in known)
-
-
-def videos_also_in_train(annotations: Annotations, split: Split) -> set[str]:
-    """The videos of another split that have rows in train too. Files are found in any case."""
-    if split == "train":
-        return set()
-    trained = {video.casefold() for video in set(annotations.split("train").video_ids)}
-    return {
-        video for video in set(annotations.split(split).video_ids) if video.casefold() in trained
-    }
-
-
 def fold_participants(annotations: Annotations, count: int) -> list[list[str]]:
     """The participants of train and validation, dealt out in the order of their names."""
     everyone = sorted(set(_labelled(annotations).participant_ids))
@@ -108,6 +90,24 @@ def keeping_out(
         )
     splits = {"train": train, split: actions.take(np.flatnonzero(is_kept_out))}
     return _with_trained_classes_first(replace(annotations, splits=splits))
+
+
+def videos_also_in_train(annotations: Annotations, split: Split) -> set[str]:
+    """The videos of another split that have rows in train too. Files are found in any case."""
+    if split == "train":
+        return set()
+    trained = {video.casefold() for video in set(annotations.split("train").video_ids)}
+    return {
+        video for video in set(annotations.split(split).video_ids) if video.casefold() in trained
+    }
+
+
+def copies_of(
+    trained: Collection[str], others: Collection[str], content_ids: Mapping[str, str]
+) -> list[str]:
+    """Those of the other videos that have another name than a trained one, and its content."""
+    known = {content_ids[video] for video in trained if video in content_ids}
+    return sorted(video for video in set(others) - set(trained) if content_ids.get(video) in known)
 
 
 def _labelled(annotations: Annotations) -> Actions:

@@ -18,11 +18,12 @@ DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 SUCCESS, NO_DEVICE = 0, 100
 CAPABILITY_ATTRIBUTES = (75, 76)
 
-Version = tuple[int, int]
 ANOTHER_BUILD = (
     "a build of torch for this card and driver (https://pytorch.org/get-started/locally/)"
 )
 OR_THE_CPU = "To run on the CPU instead, give --device cpu."
+
+Version = tuple[int, int]
 
 
 class Gpu(NamedTuple):
@@ -33,11 +34,45 @@ class Gpu(NamedTuple):
     driver_cuda: Version
 
 
-class DriverError(Exception):
+class _DriverError(Exception):
     """This process has been given a GPU, but the driver does not work."""
 
 
-def first_gpu() -> Gpu | None:
+def require_no_unusable_gpu() -> None:
+    """Where torch sees no GPU, refuse a machine that has one of NVIDIA's."""
+    try:
+        gpu = _first_gpu()
+    except _DriverError as error:
+        raise TapJepaError(
+            f"This machine has an NVIDIA GPU, but its driver does not work: {error}. Repair the "
+            f"driver (nvidia-smi tests it), or start the container with its GPUs. {OR_THE_CPU}"
+        ) from None
+    if gpu is None:
+        return
+    if torch.version.cuda is None:
+        cause, remedy = "it was built without CUDA", f"Install {ANOTHER_BUILD}."
+    elif int(torch.version.cuda.split(".")[0]) > gpu.driver_cuda[0]:
+        cause = f"it needs CUDA {torch.version.cuda}"
+        remedy = f"Update the driver, or install {ANOTHER_BUILD}."
+    else:
+        cause = "CUDA does not start"
+        remedy = 'Run python -c "import torch; torch.cuda.init()" to see why.'
+    raise _refusal(_describe(gpu.name, gpu.capability, gpu.driver_cuda), cause, remedy)
+
+
+def require_kernels(index: int) -> None:
+    """Refuse a GPU that torch sees, but was not compiled for."""
+    targets, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(index)
+    if torch.version.hip or not targets or any(_runs_on(t, capability) for t in targets):
+        return
+    # All cards share one driver, and torch does not tell its version.
+    driver_cuda = first.driver_cuda if (first := _first_gpu()) else None
+    card = _describe(torch.cuda.get_device_name(index), capability, driver_cuda)
+    cause = f"it has kernels only for {', '.join(targets)}"
+    raise _refusal(card, cause, f"Install {ANOTHER_BUILD}.")
+
+
+def _first_gpu() -> Gpu | None:
     """The first GPU that this process may use, if there is one.
 
     The driver is asked, since a container or a job can see GPUs in /proc that it was not given.
@@ -54,7 +89,7 @@ def first_gpu() -> Gpu | None:
             return _describe_first(driver) if status == SUCCESS else None
         fault = f"cuInit gives error {status}"
     if any(map(_can_open, DEVICE_FOLDER.glob("nvidia[0-9]*"))):
-        raise DriverError(fault)
+        raise _DriverError(fault)
     return None
 
 
@@ -84,40 +119,6 @@ def _can_open(device_file: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def require_no_unusable_gpu() -> None:
-    """Where torch sees no GPU, refuse a machine that has one of NVIDIA's."""
-    try:
-        gpu = first_gpu()
-    except DriverError as error:
-        raise TapJepaError(
-            f"This machine has an NVIDIA GPU, but its driver does not work: {error}. Repair the "
-            f"driver (nvidia-smi tests it), or start the container with its GPUs. {OR_THE_CPU}"
-        ) from None
-    if gpu is None:
-        return
-    if torch.version.cuda is None:
-        cause, remedy = "it was built without CUDA", f"Install {ANOTHER_BUILD}."
-    elif int(torch.version.cuda.split(".")[0]) > gpu.driver_cuda[0]:
-        cause = f"it needs CUDA {torch.version.cuda}"
-        remedy = f"Update the driver, or install {ANOTHER_BUILD}."
-    else:
-        cause = "CUDA does not start"
-        remedy = 'Run python -c "import torch; torch.cuda.init()" to see why.'
-    raise _refusal(_describe(gpu.name, gpu.capability, gpu.driver_cuda), cause, remedy)
-
-
-def require_kernels(index: int) -> None:
-    """Refuse a GPU that torch sees, but was not compiled for."""
-    targets, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(index)
-    if torch.version.hip or not targets or any(_runs_on(t, capability) for t in targets):
-        return
-    # All cards share one driver, and torch does not tell its version.
-    driver_cuda = first.driver_cuda if (first := first_gpu()) else None
-    card = _describe(torch.cuda.get_device_name(index), capability, driver_cuda)
-    cause = f"it has kernels only for {', '.join(targets)}"
-    raise _refusal(card, cause, f"Install {ANOTHER_BUILD}.")
 
 
 def _runs_on(target: str, capability: Version) -> bool:

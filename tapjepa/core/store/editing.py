@@ -15,12 +15,10 @@ from tapjepa.core.store.index import INDEX_FILE, Index
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.store.lineage import Facts, Standing, judge
 from tapjepa.core.store.request import Request
-from tapjepa.core.store.tokens import SET_ASIDE, TokenStore, has_store
+from tapjepa.core.store.tokens import GO_BACK, SET_ASIDE, TokenStore, has_store
 from tapjepa.core.store.work import STORE_NAME, Work, lock_file
 from tapjepa.core.store.zarr_nodes import write_zarr_nodes
 from tapjepa.core.system.locks import locked
-
-GO_BACK = "Go back to what it was made with, or use a new work folder."
 
 
 def existing_store(root: Path, request: Request) -> TokenStore | None:
@@ -112,7 +110,7 @@ def with_views_of(old: Recipe, new: Recipe) -> Recipe:
 
 
 @contextmanager
-def video_records(store: TokenStore) -> Iterator[dict[str, VideoRecord]]:
+def _video_records(store: TokenStore) -> Iterator[dict[str, VideoRecord]]:
     """The store's records, to be changed in place. No other process changes them meanwhile."""
     with locked(lock_file(store.work.root, "store")):
         header = store.read_header()
@@ -126,7 +124,7 @@ def update_record(store: TokenStore, video_id: str, **changes: Any) -> None:
     """Note something that decoding found out about a video."""
     record = store.header.videos[video_id]
     if record.model_copy(update=changes) != record:
-        with video_records(store) as records:
+        with _video_records(store) as records:
             records[video_id] = records[video_id].model_copy(update=changes)
 
 
@@ -135,7 +133,7 @@ def clear_mended_faults(store: TokenStore) -> None:
     if not any(record.faulty for record in store.header.videos.values()):
         return
     request = store.work.request
-    with video_records(store) as records:
+    with _video_records(store) as records:
         lacking = {clip.video_id for clip in store.pending(request)} | request.skipped_videos
         for video, record in records.items():
             if not record.has_stand_ins and video not in lacking:
@@ -176,7 +174,7 @@ def record_sources(
     store: TokenStore, source_files: Mapping[str, SourceFile], redo: Collection[str]
 ) -> list[str]:
     """Record what each video's clips will be cut from, and return the videos that are refused."""
-    with video_records(store) as records:
+    with _video_records(store) as records:
         standings = judge_sources(store, records, source_files, redo)
         _remove_videos(store, {v for v, own in standings.items() if own is Standing.OUTDATED})
         for video, standing in standings.items():
@@ -190,7 +188,7 @@ def record_sources(
 
 def follow_editions(derived: TokenStore, source: TokenStore) -> None:
     """Remove a derived store's clips of the videos that have been redone in its source."""
-    with video_records(derived) as records:
+    with _video_records(derived) as records:
         theirs = source.header.videos
         outdated = {
             video
@@ -220,7 +218,7 @@ def remove_clips(store: TokenStore, clips: Collection[ClipId]) -> None:
 
 def retire_clips(store: TokenStore, clips: Collection[ClipId]) -> None:
     """Delete clips that are intact but may be wrong. What was made from them becomes stale."""
-    with video_records(store) as records:
+    with _video_records(store) as records:
         for video in {clip.video_id for clip in clips}:
             edition = lineage.digest(records[video].edition, "retired")
             records[video] = records[video].model_copy(update={"edition": edition, "faulty": True})

@@ -23,7 +23,9 @@ class SourceFile(BaseModel, frozen=True, extra="forbid"):
     @property
     def edition(self) -> str:
         """The edition of clips that are cut from it."""
-        return digest(self.content_id, *["tone mapped"] * self.tone_mapped)
+        return (
+            digest(self.content_id, "tone mapped") if self.tone_mapped else digest(self.content_id)
+        )
 
 
 class VideoRecord(BaseModel, frozen=True, extra="forbid"):
@@ -32,7 +34,7 @@ class VideoRecord(BaseModel, frozen=True, extra="forbid"):
     edition: str
     """It changes when the video's clips are made from other footage, or may have been."""
     origin: SourceFile | None
-    """None where the clips are older than the record of their source."""
+    """The source file, under the key that stored headers have. None if the clips predate it."""
     faulty: bool = False
     """The source was found to be damaged or was skipped, so a new one is expected."""
     has_stand_ins: bool = False

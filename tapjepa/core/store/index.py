@@ -116,11 +116,10 @@ class RowFinder:
             yield self._place(usual)
         hashes, order = self._by_moment
         moment = hash(clip.video_id) ^ clip.start_ns
+        first, stop = hashes.searchsorted(moment), hashes.searchsorted(moment, "right")
         found = [
             self._place(n)
-            for n in order[
-                hashes.searchsorted(moment) : hashes.searchsorted(moment, "right")
-            ].tolist()
+            for n in order[first:stop].tolist()
             if n != usual and (self._videos[n], self._starts[n]) == (clip.video_id, clip.start_ns)
         ]
         yield from (place for place in found if place.action_id == clip.action_id)

@@ -188,10 +188,8 @@ class ReplicaFolder:
 
     def damage_to(self, name: str) -> str:
         """What to say of a listed file that is not intact."""
-        problem, epoch = (
-            f"{self.path / name} is missing or damaged.",
-            int(re.findall(r"\d+", name)[0]),
-        )
+        problem = f"{self.path / name} is missing or damaged."
+        epoch = int(re.findall(r"\d+", name)[0])
         if not name.endswith(".npy"):
             return f"{problem} {TRAIN_ANEW}"
         if self.keeps_probe(epoch):

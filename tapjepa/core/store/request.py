@@ -64,9 +64,8 @@ class Request:
         """The clips that a split's rows want in one view."""
         table = self.table(split, view)
         rows = self.usable(table, view, first_frame_ns)
-        is_only_scored = view.kind == "gap" or (
-            view.kind == "scan" and not self.recipe.continuous.enabled
-        )
+        is_history_scan = view.kind == "scan" and not self.recipe.continuous.enabled
+        is_only_scored = view.kind == "gap" or is_history_scan
         if split == "train" and is_only_scored and not self.recipe.train.splits_anew:
             held = holdout_rows(self.annotations, self.recipe.train.holdout)
             rows &= table.in_videos(self.annotations.split(split).take(held).video_ids)

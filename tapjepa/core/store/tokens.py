@@ -29,6 +29,8 @@ from tapjepa.core.system.processes import cores
 
 CHECKSUM_BYTES = 4
 SET_ASIDE = ".damaged"
+"""The suffix of a chunk that `verify` found damaged."""
+GO_BACK = "Go back to what it was made with, or use a new work folder."
 
 
 def has_store(store_path: Path) -> bool:
@@ -54,8 +56,7 @@ class TokenStore:
         header = StoreHeader.read(self.path / "zarr.json", upgrade)
         now = lineage.token_settings(request.recipe)
         lineage.judge_overlap(header.fingerprint, now).require_current(
-            f"{self.path} holds tokens made otherwise",
-            "Go back to what it was made with, or use a new work folder.",
+            f"{self.path} holds tokens made otherwise", GO_BACK
         )
         return header
 

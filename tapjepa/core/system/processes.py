@@ -13,12 +13,14 @@ import psutil
 
 from tapjepa.core.errors import TapJepaError
 
+# The defaults of some flags. They are here because `--help` must not import the stages.
 DECODE_TIMEOUT_SECONDS = 120.0
 CACHE_GB = 4.0
-MAX_SHARDS = 10_000
 ASSUMED_TFLOPS, ASSUMED_DISK_GBPS = 400.0, 2.0
 ASSUMED_DECODING_SPEED = 2.6
 """As measured for EK-100's 1080p at 60 fps, on a core with AVX2."""
+
+MAX_SHARDS = 10_000
 PROCESS = Path("/proc/self")
 
 
@@ -55,12 +57,12 @@ def cores() -> int:
     """This process's share of the cores that the job may use, by its affinity and its cgroups."""
     process = psutil.Process()
     usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-    return max(1, int(min(usable or 1, core_limit())) // Rank.on_machine().total)
+    return max(1, int(min(usable or 1, _core_limit())) // Rank.on_machine().total)
 
 
 def memory_bytes() -> int:
     """This process's share of the memory that the job may use: the machine's, or its cgroups'."""
-    usable = min(psutil.virtual_memory().total, memory_limit_bytes())
+    usable = min(psutil.virtual_memory().total, _memory_limit_bytes())
     return int(usable) // Rank.on_machine().total
 
 
@@ -77,10 +79,10 @@ def reuse_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
-def core_limit() -> float:
+def _core_limit() -> float:
     """The cores' worth of time that this process's groups may use, or infinity."""
     limit = math.inf
-    for group in _groups("cpu"):
+    for group in _cgroups("cpu"):
         version_2 = _read(group / "cpu.max")
         version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         # No limit is written as "max" in version 2, and as -1 in version 1.
@@ -89,10 +91,10 @@ def core_limit() -> float:
     return limit
 
 
-def memory_limit_bytes() -> float:
+def _memory_limit_bytes() -> float:
     """The memory that this process's groups may use, or infinity."""
     texts = []
-    for group in _groups("memory"):
+    for group in _cgroups("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             texts.append(_read(group / name))
         # Version 1 also tells the limits of ancestors that a container cannot see.
@@ -100,7 +102,7 @@ def memory_limit_bytes() -> float:
     return min((int(text) for text in texts if text.isdecimal()), default=math.inf)
 
 
-def _groups(controller: str) -> Iterator[Path]:
+def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's group and of its ancestors, whose limits all apply."""
     for line in _read(PROCESS / "cgroup").splitlines():
         _, controllers, name = line.split(":", 2)

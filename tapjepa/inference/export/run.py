@@ -44,11 +44,11 @@ def export(
         return None
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".averaged-", dir=out.absolute().parent) as scratch:
-        slimmer = Slimmer(fusion, average, replicas, device, Path(scratch))
-        model, summary = SavedModel.of(slimmer.fusion), Summary(slimmer.fusion)
+        slim = _SlimModel(fusion, average, replicas, device, Path(scratch))
+        model, summary = SavedModel.of(slim.fusion), Summary(slim.fusion)
         if average:
-            model = replace(model, probe_path=slimmer.averaged_probe)
-        cost = slimmer.cost(summary)
+            model = replace(model, probe_path=slim.averaged_probe)
+        cost = slim.cost(summary)
         write_model(model, model_card(model.document, summary, cost), out)
     return cost
 
@@ -72,9 +72,7 @@ def write_model(model: SavedModel, card: str, out: Path) -> None:
         # The same model may be written again, which mends any file that was damaged.
         if description.read_bytes() != document.to_bytes():
             raise TapJepaError(f"{out} holds another model. Give a new --out, or delete it first.")
-    elif taken := [
-        n for n in sources if (out / n).exists() and file_checksum(out / n) != checksums[n]
-    ]:
+    elif taken := [name for name in sources if _differs(out / name, checksums[name])]:
         raise TapJepaError(f"{out} already has another {first_few(taken)}. Give a new --out.")
     for name, source in sources.items():
         with (
@@ -85,14 +83,22 @@ def write_model(model: SavedModel, card: str, out: Path) -> None:
     document.write(description)
 
 
-class _InMemory(NamedTuple):
+def _differs(path: Path, expected_checksum: int) -> bool:
+    return path.exists() and file_checksum(path) != expected_checksum
+
+
+def _probe_count(fusion: Fusion) -> int:
+    return sum(len(selection.replicas) * len(selection.epochs) for selection in fusion.selections)
+
+
+class _ScoresInMemory(NamedTuple):
     logits: Logits
 
     def read(self, rows: Ints) -> Logits:
         return self.logits[rows]
 
 
-class Slimmer:
+class _SlimModel:
     """Makes the slimmer `fusion`, whose numbers are fitted anew. Averages go into `scratch`."""
 
     def __init__(
@@ -103,7 +109,7 @@ class Slimmer:
         device: str,
         scratch: Path,
     ) -> None:
-        shared_header(full)
+        shared_header(full)  # Runs that cannot form one model are refused before any scoring.
         self._full, self._scratch, selections = full, scratch, []
         for place, selection in enumerate(full.selections):
             kept = [n for n in selection.replicas if replicas is None or n in replicas]
@@ -145,33 +151,29 @@ class Slimmer:
             average_probes([run.replicas[number].checked_probe(e) for e in selection.epochs], path)
             probe = runner.load_probe(path)
             for part in parts:
-                scores[number, part] = _InMemory(scorer.score([probe], part, ())[0])
+                scores[number, part] = _ScoresInMemory(scorer.score([probe], part, ())[0])
 
-        def scores_of(replica: int, _: int, part: Part) -> _InMemory:
+        def scores_of(replica: int, _: int, part: Part) -> _ScoresInMemory:
             return scores[replica, part]
 
         return selection._replace(epochs=[last], scores=scores_of)
 
-    def cost(self, slim: Summary) -> str:
+    def cost(self, summary: Summary) -> str:
         """A table of the two models' held-out figures, and their paired differences."""
-        counts = [
-            sum(len(s.replicas) * len(s.epochs) for s in f.selections)
-            for f in (self.fusion, self._full)
-        ]
-        title, actions = (
-            f"This model has {counts[0]} of the {counts[1]} probes.",
-            self.fusion.held_out,
+        actions = self.fusion.held_out
+        title = (
+            f"This model has {_probe_count(self.fusion)} of the {_probe_count(self._full)} probes."
         )
         if not len(actions):
             return f"{title} No video was held out, so what that costs is not known."
         full = Summary(self._full).results
         columns = {
             "all probes": full.figures(),
-            MODEL: slim.results.figures(),
-            "change": slim.results.figures(minus=full),
+            MODEL: summary.results.figures(),
+            "change": summary.results.figures(minus=full),
         }
         if leading_metric(self.fusion.space) == "top1":
-            columns = {BASELINE: slim.baseline.figures()} | columns
+            columns = {BASELINE: summary.baseline.figures()} | columns
         rows: list[list[object]] = [["Held out", *columns]]
         for field, metric in product(columns[MODEL], METRIC_NAMES):
             figures = (column[field][metric] for column in columns.values())
