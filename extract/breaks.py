@@ -17,7 +17,7 @@ from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, OLDEST_STAND_I
 LONGEST_STILL_NS = 600 * SECOND_NS
 """A screen recording has no frames while nothing moves. A longer silence is a jump of the clock."""
 BLIND_AFTER_NS = SECOND_NS
-"""The last intact frame stands in for damaged ones this long. After that the model is blind."""
+"""The model counts as blind once an intact frame has stood in for damaged frames this long."""
 
 
 class Breaks:
@@ -43,7 +43,7 @@ class Breaks:
         self._add(end_ns - 1 if is_held else last_frame_ns, math.inf)
 
     def noting(self, frames: Iterable[Frame]) -> Iterator[Frame]:
-        """A stream's frames. Each break is noted before the frame that follows it is given."""
+        """Pass on a stream's frames, noting each break before giving the frame that follows it."""
         previous = None
         for frame in frames:
             if previous:
@@ -53,7 +53,7 @@ class Breaks:
             self.note_end(previous.ns, previous.end_ns)
 
     def resume_ns(self, cutoff_ns: int) -> float:
-        """The end of the break that a cut-off is in, or the cut-off itself if it is in none."""
+        """The end of the break that holds a cut-off, or the cut-off itself if no break does."""
         begun = bisect_left(self._begins_ns, cutoff_ns)
         return max(cutoff_ns, self._ends_ns[begun - 1]) if begun else cutoff_ns
 
@@ -65,9 +65,9 @@ class Breaks:
 def unless_blind(
     clips: Iterable[Clip[ClipId] | NoFrame[ClipId]], is_optional: Callable[[ClipId], bool]
 ) -> Iterator[Clip[ClipId]]:
-    """The clips, less the optional ones whose cut-offs are lost to damage.
+    """Pass on the clips, but drop optional clips that end in a damaged stretch.
 
-    Any other clip may end on a stand-in that is as old as `extract` allows.
+    A clip that is not optional may end on a stand-in frame that is as old as `extract` allows.
     """
     was_blind = False
     for clip in clips:

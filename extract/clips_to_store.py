@@ -36,7 +36,7 @@ def fill_store(
     surveyed: Survey,
     options: Options,
 ) -> None:
-    """Extract these clips. Videos that fail are added to the survey."""
+    """Decode, encode and store these clips. Videos that fail are added to the survey."""
     if not clips:
         say(f"Nothing to do: this process has no clip to add to {store.path}.")
         return
@@ -70,7 +70,7 @@ def fill_store(
 def _noting_faults(
     results: Iterable[Clip[ClipId] | NoFrame[ClipId] | Failure], store: TokenStore, surveyed: Survey
 ) -> Iterator[Clip[ClipId]]:
-    """The clips among the results. What the others show of a video goes into its record."""
+    """Pass on the clips among the results, and note every fault in its video's record."""
     for result in results:
         if isinstance(result, Failure):
             surveyed.fail(result)

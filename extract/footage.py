@@ -61,7 +61,7 @@ class Footage:
         wanted: Sequence[ClipId],
         is_optional: Callable[[ClipId], bool] = lambda clip: False,
     ) -> Iterator[Clip[ClipId]]:
-        """The pixels of clips whose cut-offs rise. Damage may cost the optional ones."""
+        """The pixels of clips whose cut-offs rise. Optional clips may be dropped for damage."""
         clips = cut_in_order(self._reader, list(map(cutter.spec, wanted)))
         with naming(self.path):
             yield from unless_blind(self._watchdog.each(clips), is_optional)
@@ -69,7 +69,7 @@ class Footage:
 
 @contextmanager
 def naming(video: object) -> Iterator[None]:
-    """Put a video's name before what is said to be wrong with it."""
+    """Put a video's name at the start of any `VideoError` that is raised inside."""
     try:
         yield
     except VideoError as error:
@@ -77,7 +77,7 @@ def naming(video: object) -> Iterator[None]:
 
 
 def start_ns(seconds: float, window: Window) -> int:
-    """The nanoseconds of a time at which a user says that an action starts."""
+    """Check an action's start, as a user gives it in seconds, and convert it to nanoseconds."""
     gap = window.gap_ns / SECOND_NS
     if not gap <= seconds <= MAX_SECONDS:
         raise TapJepaError(

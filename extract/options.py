@@ -1,4 +1,4 @@
-"""How to extract. None of it changes which frames a clip shows."""
+"""The options of an extraction. None of them changes which frames a clip shows."""
 
 from dataclasses import dataclass
 
@@ -24,6 +24,6 @@ class Options:
 
     @property
     def worker_count(self) -> int:
-        """The number given; or as many as fit, with a core and memory left for this process."""
+        """The number of decoding workers. By default, as many as fit beside this process."""
         fitting = min(cores() - 1, memory_bytes() // WORKER_BYTES - 1, MAX_WORKERS)
         return self.workers or max(1, fitting)

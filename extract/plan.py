@@ -30,11 +30,11 @@ SMALLER_CACHES: tuple[dict[str, int], ...] = (
     {"cache.bits": 1},
     {"cache.bits": 1, "cache.max_tokens": 1280},
 )
-"""In the order of what they cost in accuracy."""
+"""What to suggest when a cache does not fit, from the least loss of accuracy to the most."""
 
 
 def choose_recipe(name: str | None, root: Path | None, sets: Iterable[str]) -> Recipe:
-    """The named recipe, or else the work folder's own, or else `full`; then `--set`.
+    """The recipe to extract with: the named one, the work folder's or `full`; then `--set`.
 
     A store keeps its views and its hold-out unless the user's own file or `--set` names others. So
     the same command never starts days of new extraction because a default has changed.
@@ -61,7 +61,7 @@ def choose_recipe(name: str | None, root: Path | None, sets: Iterable[str]) -> R
 
 
 def backbone_architecture(settings: BackboneSettings) -> Architecture:
-    """The sizes of a backbone. A released checkpoint need not be at hand."""
+    """The sizes of a backbone. A released checkpoint need not be downloaded for this."""
     if released := released_architecture(settings.checkpoint):
         return released
     # This imports torch, which planning with a released checkpoint does without.
@@ -82,14 +82,14 @@ def clip_bytes(layout: Layout) -> int:
 
 
 class Room(NamedTuple):
-    """What is free on a disk."""
+    """The free bytes and inodes of a disk."""
 
     bytes: int
     files: float = math.inf
 
     @classmethod
     def at(cls, root: Path) -> Self:
-        """On the disk that a folder is on, or would be made on."""
+        """The room on the disk that holds a folder, or would hold it once it is made."""
         root = root.absolute()
         disk = next(folder for folder in (root, *root.parents) if folder.exists())
         inodes = os.statvfs(disk)
@@ -102,7 +102,7 @@ class Room(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The clips that a request wants and a work folder lacks, beside the room for them."""
+    """The clips that a request wants and a work folder lacks, and the free room on its disk."""
 
     root: Path
     request: Request
@@ -113,10 +113,11 @@ class Plan:
 
     @classmethod
     def of(cls, root: Path, request: Request, width: int, room: Room | None = None) -> Self:
-        """Nothing is written. A request that contradicts the folder's store is refused."""
+        """Plan an extraction, writing nothing. A request that contradicts the store is refused."""
         if unknown := request.skipped_videos - request.annotations.video_ids:
             raise TapJepaError(f"No action is in the skipped video {first_few(sorted(unknown))}.")
-        # Measured before the clips are listed, so that none written meanwhile counts twice.
+        # Measured before the clips are listed, so that a clip written meanwhile does not count
+        # twice.
         room = room or Room.at(root)
         store = existing_store(root, request)
         pending = store.pending(request) if store else request.clips({})
@@ -128,7 +129,7 @@ class Plan:
         return len(self.pending) * clip_bytes(self.layout)
 
     def summary(self) -> str:
-        """Three lines for the user."""
+        """Three lines for the user: the actions, the clips to extract and the room they need."""
         splits = self.request.annotations.splits
         actions = ", ".join(f"{len(actions):,} {split}" for split, actions in splits.items())
         files = f" and {self.room.files:,} files" if self.room.files < math.inf else ""
@@ -141,7 +142,7 @@ class Plan:
         )
 
     def require_room(self, run_bytes: int = 0) -> None:
-        """Refuse a cache that will not fit beside a run's bytes, and name one that would."""
+        """Refuse a cache that will not fit beside a run, and suggest a cache that would."""
         room = self.room._replace(bytes=self.room.bytes - run_bytes)
         if not room.holds(len(self.pending), self.layout):
             run = f" A run needs {format_bytes(run_bytes)} more." if run_bytes else ""

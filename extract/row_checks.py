@@ -28,24 +28,24 @@ from tapjepa.extract.survey import Survey, lengths_of, measure
 from tapjepa.extract.video.sources.source import Source
 
 MORE_VIDEOS_MEASURED = 20
-"""Where a file looks like minutes, so many are measured beyond those of the survey."""
+"""How many videos are measured beyond the survey's, where a file's times look like minutes."""
 
 
 class LateRows(NamedTuple):
-    """Single rows that start past the end of their videos. They cost only their own clips."""
+    """Isolated rows that start past the end of their videos. Only their own clips are lost."""
 
     message: str
     """Empty if there are none."""
     end_seconds: dict[str, float]
-    """Of the videos that have such a row."""
+    """The length of each video that has a late row."""
 
     def spare(self, clip: ClipId, window: Window) -> bool:
-        """Whether a clip can be made all the same."""
+        """Whether a clip can still be made, because it ends before its video does."""
         end = self.end_seconds.get(clip.video_id)
         return end is None or window.cutoff_ns(clip) <= end * SECOND_NS
 
     def require_none(self) -> None:
-        """Raise an error that names the rows. Like a bad video, it lets other processes finish."""
+        """Raise a `VideoError` that names the late rows, so that other processes still finish."""
         if self.message:
             raise VideoError(self.message)
 
@@ -59,7 +59,8 @@ def check_rows(
 ) -> LateRows:
     """Tell of repeated rows and copied videos, refuse a wrong unit, and find the late rows.
 
-    Nothing is written. Of a video that was not surveyed, only what is listed or recorded is used.
+    Nothing is written. A video that was not surveyed is judged only by what the annotations list or
+    the store records.
     """
     annotations = request.annotations
     content_ids = {video: r.origin.content_id for video, r in records.items() if r.origin}
@@ -80,7 +81,10 @@ def check_rows(
 
 
 def _late_rows(request: Request, split: Split, measured: Mapping[str, VideoInfo]) -> Mask:
-    """An action may start just after its video, as long as all its clips end in time."""
+    """Which rows have a clip that would end after their video does.
+
+    An action may start just after its video, as long as all its clips end in time.
+    """
     actions, window = request.annotations.splits[split], request.recipe.window
     views = [view for own, view in request.arrays() if own == split and view.kind != "scan"]
     overshoot_ns = actions.start_ns - video_seconds(actions, measured) * SECOND_NS
@@ -94,7 +98,11 @@ def _late_rows(request: Request, split: Split, measured: Mapping[str, VideoInfo]
 def _describe_late(
     annotations: Annotations, split: Split, measured: Mapping[str, VideoInfo], late: Mask
 ) -> str:
-    """If another unit would fit, the other rows are wrong too, so this is raised as an error."""
+    """A message on the late rows.
+
+    If another unit of time would fit, the other rows are wrong too, so the message is raised as an
+    error.
+    """
     actions, rows = annotations.splits[split], np.flatnonzero(late).tolist()
     causes = {actions.ids[row]: late_start(actions, row, measured) for row in rows}
     named = _name_actions(annotations, split, causes)
@@ -112,7 +120,11 @@ def _require_no_minutes(
     candidates: Mapping[str, Sequence[Source]],
     options: Options,
 ) -> None:
-    """Early actions alone prove nothing, so they are refused only if they are also too quick."""
+    """Refuse times that seem to be minutes.
+
+    Early actions alone prove nothing, so they get only a warning unless they are also too brief or
+    too close together.
+    """
     actions, lengths = annotations.splits[split], {**annotations.videos, **measured}
     if hurried := is_hurried(actions):
         # Minutes can leave a video with no clip, and so out of the survey.

@@ -32,7 +32,7 @@ from tapjepa.extract.video.sources.identity import is_hashed_whole
 from tapjepa.extract.video.sources.source import find_sources
 
 METHOD = {"window": 1, "augmentation": 1}
-"""Raise one of these with any change to the code that would give a draw other frames or pixels."""
+"""Versions of the clip-making code. Raise one with any change to a draw's frames or pixels."""
 
 
 def extract(root: Path, request: Request, data_roots: list[Path], options: Options) -> None:
@@ -48,7 +48,8 @@ def extract(root: Path, request: Request, data_roots: list[Path], options: Optio
                 store = _extract_share(root, request, data_roots, options)
         except VideoError as error:
             failure = error
-        # torchrun kills every process when one fails, so one with a bad video waits for the rest.
+        # torchrun kills every process when one fails, so a process with a bad video waits for the
+        # rest.
         messages.wait_for_all("done")
     if failure:
         raise failure
@@ -59,7 +60,7 @@ def extract(root: Path, request: Request, data_roots: list[Path], options: Optio
 def _extract_share(
     root: Path, request: Request, data_roots: list[Path], options: Options
 ) -> TokenStore:
-    """This process's part of the job."""
+    """Extract this process's share of the clips."""
     settings, is_first = request.recipe.backbone, Rank.in_job().number == 0
     plan = Plan.of(root, request, encoder_width(settings))
     # torch takes seconds to import, and a refusal of the settings should not wait for that.
@@ -113,7 +114,7 @@ def _extract_share(
 
 
 def _my_clips(request: Request, options: Options) -> list[ClipId]:
-    """This process's part of its job's shard, stored or not."""
+    """This process's share of its job's shard, including the clips that are stored already."""
     everything = replace(request, skipped_videos=frozenset()).clips({})
     divide = share_of_each_video if options.present_only else share
     mine = divide(share(everything, options.shard), Rank.in_job())
@@ -128,11 +129,12 @@ def _settle_sources(
         surveyed.refuse(video)
     if not (redone := options.redo & surveyed.choices.keys()):
         return
-    # Clips that no row or view asks for are no process's part, so each clears them.
+    # Stored clips that no row or view asks for are in no process's share, so every process clears
+    # them.
     others = {clip.key for clip in store.work.request.clips({})} - {clip.key for clip in mine}
     old = [c for c in store.stored_clips() if c.video_id in redone and c.key not in others]
-    # A repair may lie between the samples by which a large source is known. And clips that are
-    # older than the record of their source may have been cut otherwise.
+    # A large source is identified by samples, and a repair may lie between them. Clips that predate
+    # the record of their source may have been cut from another file.
     unproved = {
         video
         for video, source_file in surveyed.source_files.items()

@@ -13,10 +13,11 @@ FEWEST_CLIPS_A_PASS = 64
 
 
 def share(clips: list[ClipId], rank: Rank) -> list[ClipId]:
-    """One job's or process's part of the clips. Videos go, largest first, to whoever has least.
+    """One job's or process's share of the clips.
 
-    Processes start at different times and do not talk. So they must all divide every clip of the
-    dataset, never just those that are left to do.
+    Videos go, largest first, to whoever has the fewest clips. Processes start at different times
+    and do not talk, so each must divide all the dataset's clips, never just the clips that are left
+    to do.
     """
     if rank.total == 1:
         return clips
@@ -41,7 +42,10 @@ def share_of_each_video(clips: list[ClipId], rank: Rank) -> list[ClipId]:
 
 
 def passes(clips: list[ClipId], workers: int) -> list[list[ClipId]]:
-    """One pass a video, longest first. A video is cut up only if it would leave workers idle."""
+    """Group clips into decoding passes, longest first.
+
+    Each video is one pass, unless that would leave workers idle.
+    """
     return _runs_of_at_most(max(FEWEST_CLIPS_A_PASS, math.ceil(len(clips) / workers)), clips)
 
 

@@ -22,11 +22,11 @@ from tapjepa.extract.video.decoding.stream import StreamFrame
 from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS
 
 MOST_FRAMES_AT_ONE_TIME = 20
-"""More mean a clock that is stuck, or that counts whole seconds and so dates frames too early."""
+"""With more, the clock is stuck, or counts whole seconds and so dates frames too early."""
 
 
 class Frame(NamedTuple):
-    """What is shown from a time on. Its image is made only if a clip takes it."""
+    """A frame, shown from `ns` on. Its image is made only if a clip uses it."""
 
     ns: int
     end_ns: int
@@ -36,11 +36,11 @@ class Frame(NamedTuple):
     image: Callable[[], Image.Image]
     is_stand_in: bool = False
     may_be_replaced: bool = False
-    """Whether the next frame can have the same time, and would then be the one shown."""
+    """Whether the next frame can have the same time, and so be shown in place of this frame."""
 
 
 def decoded_frames(frames: Iterable[StreamFrame]) -> Iterator[Frame]:
-    """The frames of a decoder."""
+    """A decoder's frames, with their times in nanoseconds."""
     for frame in frames:
         yield Frame(
             math.ceil(frame.seconds * SECOND_NS),
@@ -53,9 +53,10 @@ def decoded_frames(frames: Iterable[StreamFrame]) -> Iterator[Frame]:
 
 
 def array_frames(frames: Iterable[tuple[float, Any]]) -> Iterator[Frame]:
-    """The frames of a caller who yields (seconds, uint8 [H, W, 3]).
+    """Frames from a caller who yields (seconds, uint8 [H, W, 3]).
 
-    Where the caller's clock is set back, the frames follow on, like a file's second recording.
+    If the caller's clock is set back, times go on rising, as they do where a file joins two
+    recordings.
     """
     latest = step = offset = Fraction(0)
     frames_at_latest = 0
@@ -111,7 +112,7 @@ def _exact_seconds(seconds: Any) -> Fraction:
 
 
 def _copied_pixels(values: Any) -> Pixels:
-    """A camera's driver may reuse its buffer before the frame is known to be needed."""
+    """A checked copy, since a camera's driver may reuse its buffer before the frame is used."""
     pixels = np.asarray(values).copy()
     if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
         found = "None" if values is None else f"{pixels.dtype} {list(pixels.shape)}"
@@ -125,6 +126,8 @@ class _Shown(NamedTuple):
 
 
 class _Open(NamedTuple):
+    """A clip that has begun, with the frames that it has so far."""
+
     key: ClipId
     instants_ns: list[int]
     shown: list[_Shown]
@@ -133,7 +136,7 @@ class _Open(NamedTuple):
 def collect_clips(
     frames: Iterable[Frame], plan: Callable[[int], Iterator[ClipId]], cutter: Cutter
 ) -> Iterator[Clip[ClipId]]:
-    """Each clip as soon as its last instant has passed. No frame is read before it is needed.
+    """Yield each clip once its last instant has passed. No frame is read before it is needed.
 
     `plan` takes the time of the first frame, and gives the clips that end from then on, in order.
     """
@@ -155,7 +158,7 @@ def collect_clips(
 
 
 def _crop(frame: Frame, resolution: int) -> _Shown:
-    # Without its image, so that an open clip holds no full frame.
+    # The frame is kept without its image, so that an open clip holds no full frame.
     return _Shown(evaluation_pixels(frame.image(), resolution), frame._replace(image=Image.Image))
 
 
@@ -170,7 +173,7 @@ class _Collector:
         return not (self._next or self._open)
 
     def show(self, crop: Callable[[], _Shown], until_ns: int) -> Iterator[Clip[ClipId]]:
-        """Give one frame to every instant up to a time that has none yet."""
+        """Give a frame to every unfilled instant up to `until_ns`, and yield the finished clips."""
         for clip in self._open:
             _fill(clip, crop, until_ns)
         while True:

@@ -1,4 +1,4 @@
-"""Looking over the sources before any GPU work."""
+"""Finding a whole source for each video, before any GPU work."""
 
 import math
 from collections import Counter
@@ -30,7 +30,7 @@ class Survey(NamedTuple):
 
     @property
     def source_files(self) -> dict[str, SourceFile]:
-        """The sources, as a store records them."""
+        """The chosen sources, in the form in which a store records them."""
         return {
             video: SourceFile(
                 content_id=own, kind=source.kind, other_copies=others, tone_mapped=is_hdr
@@ -39,12 +39,12 @@ class Survey(NamedTuple):
         }
 
     def fail(self, failure: Failure) -> None:
-        """Name a bad video at once, and remember it for the end."""
+        """Tell the user of a bad video at once, and remember it for the final error."""
         say(printable(f"Bad video {failure}"))
         self.failures.append(failure)
 
     def refuse(self, video_id: str) -> None:
-        """Drop a source that is not the one that a video's stored clips came from."""
+        """Drop a video whose source is not the file that its stored clips were cut from."""
         choice = self.choices.pop(video_id)
         cause = (
             f"{choice.source.path} is not the file that its stored clips were "
@@ -73,7 +73,7 @@ def survey(
     records: Mapping[str, VideoRecord],
     options: Options,
 ) -> Survey:
-    """Find a whole source for each needed video, and see whether those of the others changed."""
+    """Find a whole source for each needed video, and check the other videos for a new source."""
     tasks = []
 
     def starts_with_tar(video: str) -> bool:
@@ -115,7 +115,7 @@ def lengths_of(sources: Iterable[Source]) -> dict[str, VideoInfo]:
 
 
 def measure(candidates: Mapping[str, Sequence[Source]], options: Options) -> dict[str, VideoInfo]:
-    """The lengths of videos that no clip is needed from, so that a bad one is no failure."""
+    """Measure videos only for their lengths. A bad video is left out, and is not a failure."""
     tasks = [Task(video, partial(first_whole, some)) for video, some in candidates.items()]
     results = run_tasks(tasks, options.worker_count, options.timeout_seconds)
     return lengths_of(result for result in results if isinstance(result, Source))
@@ -124,7 +124,10 @@ def measure(candidates: Mapping[str, Sequence[Source]], options: Options) -> dic
 def with_video_ends(
     root: Path, request: Request, data_roots: Sequence[Path], options: Options
 ) -> Request:
-    """The request, with the ends of its videos if it scans them whole. Each is measured once."""
+    """The request, with the ends of its videos if it is continuous.
+
+    An end that the work folder has recorded is not measured again.
+    """
     if not request.recipe.continuous.enabled:
         return request
     ends = dict(Work.open(root).request.video_ends_ns) if Work.exists(root) else {}

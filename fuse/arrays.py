@@ -1,4 +1,4 @@
-"""The metrics, class balance and the challenge writer, for arrays from a loop of one's own."""
+"""The metrics, class balance and the challenge writer, for arrays from a user's own loop."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,8 +58,8 @@ def write_challenge(
 ) -> None:
     """Write a challenge zip from scores [action, class].
 
-    `pairs` [class, 2] gives the verb and noun of each column of `action`. Without those two, pairs
-    rank by the sum of their verb's and noun's scores, which must then be logits.
+    `pairs` [class, 2] gives the verb and noun of each column of `action`. Without `action` and
+    `pairs`, pairs rank by the sum of their verb's and noun's scores, which must then be logits.
     """
     fields: dict[FieldName, np.ndarray] = {
         "verb": _matrix(verb, "verb"),

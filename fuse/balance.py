@@ -17,7 +17,10 @@ TARGET_ACTIONS = 10_000
 
 
 class Balance(NamedTuple):
-    """The power of the prior and, for pairs, the weight of what the verb and the noun imply."""
+    """How one field is balanced: the power of the prior, and a mix that only pairs have.
+
+    `mix` is the weight of what the verb's and the noun's scores imply for their pair.
+    """
 
     power: float
     mix: float = 0.0
@@ -27,7 +30,7 @@ Balances = Mapping[FieldName, Balance]
 
 
 def starting_balances(settings: FusionSettings, classes: Classes) -> Balances:
-    """The settings' values, and the untuned ones otherwise."""
+    """Each field's balance as the settings give it, with untuned values for what they omit."""
     mix = UNTUNED_MIX if settings.action_mix is None else settings.action_mix
     return {
         field: Balance(
@@ -43,9 +46,9 @@ def is_pair(field: FieldName, classes: Classes) -> bool:
 
 
 def recall_weight(prior: Floats) -> Floats:
-    """What a hit on each class adds to MT5R: 1 / (its rows), as expected in a set of test size.
+    """What a hit on each class adds to MT5R: 1 / its expected rows in a set of test size.
 
-    That is 1 / prior up to a constant, except that a class that occurs has at least one row.
+    Up to a constant this is 1 / prior, except that a class that occurs at all has at least one row.
     """
     expected_rows = TARGET_ACTIONS * prior
     return np.asarray(-np.expm1(-expected_rows) / expected_rows, np.float32)
@@ -81,7 +84,7 @@ class Balancer:
     def field_scores(
         self, log_p: Floats, field: FieldName, balance: Balance, implied: Floats | None = None
     ) -> Floats:
-        """log(P x weight ** power) for one field, from log probabilities [clip, class] of all."""
+        """One field's log(P x weight ** power), from all log probabilities [clip, class]."""
         own = log_p[:, self.classes.spans[field]]
         if balance.mix:
             implied = self.implied_by_parts(log_p) if implied is None else implied

@@ -25,7 +25,10 @@ def in_blocks(work: Callable[[slice], None], rows: int, numbers_a_row: int) -> N
 
 
 def in_threads(work: Callable[[T], None], items: Iterable[T]) -> None:
-    """Call `work` on every item, taking few at a time. NumPy lets threads run side by side."""
+    """Call `work` on every item, in threads, with only a few items queued at a time.
+
+    NumPy releases the GIL, so the threads run side by side. A nested call starts no more threads.
+    """
     if threading.current_thread().name.startswith(THREAD_NAME):
         for item in items:
             work(item)

@@ -19,12 +19,15 @@ LEAST_MASS = 1e-30
 
 
 def fuse_replicas(scores: Floats, weights: Floats) -> Floats:
-    """Equation 1: scores [replica, clip, class] and weights [set, replica] give a sum a set."""
+    """Equation 1: the sum of scores [replica, clip, class] under each row of weights.
+
+    `weights` is [choice, replica], and the result is [choice, clip, class].
+    """
     return np.tensordot(weights, scores, axes=1)
 
 
 def fuse_epochs(candidates: Iterable[Floats], weights: Floats) -> Floats:
-    """Equation 2: each epoch's candidates [..., class] and weights [epoch] give their sum."""
+    """Equation 2: the sum of each epoch's candidates [..., class] under weights [epoch]."""
     terms = (candidate * weight for candidate, weight in zip(candidates, weights, strict=True))
     total: Floats = next(terms)
     for term in terms:
@@ -34,7 +37,7 @@ def fuse_epochs(candidates: Iterable[Floats], weights: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Members:
-    """One run's logits for some actions."""
+    """One run's part of an ensemble: the logits of its replicas and epochs for some actions."""
 
     objective: Objective
     replicas: int
@@ -42,9 +45,9 @@ class Members:
     """The replicas that are fused."""
     epochs: Sequence[int]
     logits: Callable[[int, int, Ints], Logits]
-    """Takes a replica, an epoch and rows."""
+    """Gives the logits of a replica, an epoch and some rows."""
     counts_for: int = 1
-    """How many replicas each of these weighs as, where no weights are given."""
+    """How many ordinary replicas each replica counts for, where no weights are given."""
 
     @property
     def classes(self) -> Classes:
@@ -68,7 +71,7 @@ Mixtures = dict[FieldName, Mixture]
 
 @dataclass(frozen=True)
 class Ensemble:
-    """The members of several runs. Those with fewer fused epochs are aligned at their last."""
+    """The members of several runs. If their epochs differ in number, the last are aligned."""
 
     runs: Sequence[Members]
 
@@ -79,7 +82,7 @@ class Ensemble:
 
     @cached_property
     def objective(self) -> Objective:
-        """What the fused scores mean. Focal scores are averaged only with others of their kind."""
+        """What the fused scores mean: focal scores if every run is focal, or else probabilities."""
         all_focal = all(isinstance(run.objective, FocalLoss) for run in self.runs)
         return FocalLoss(self.classes) if all_focal else CrossEntropy(self.classes)
 
@@ -124,7 +127,7 @@ class Ensemble:
         return int(lacking.sum())
 
     def mixtures(self, settings: FusionSettings) -> Mixtures:
-        """The weights that are given, and uniform ones otherwise."""
+        """Each field's weights as the settings give them, and uniform where they give none."""
         everywhere = np.ones(self.epochs, np.float32)
         shares = np.concatenate([[run.counts_for] * run.replicas for run in self.runs]).tolist()
         return {
@@ -138,7 +141,7 @@ class Ensemble:
         }
 
     def fuse(self, rows: Ints, mixtures: Mixtures) -> Floats:
-        """Both stages give [row, class]. A row that no run could score is NaN."""
+        """Apply both stages, giving scores [row, class]. A row that no run could score is NaN."""
         fused = np.empty((len(rows), sum(self.classes.sizes)), np.float32)
 
         def fuse_block(block: slice) -> None:
@@ -148,9 +151,10 @@ class Ensemble:
         return fused
 
     def fuse_each(self, rows: Ints, choices: Sequence[Mixtures]) -> Floats:
-        """[choice, row, class] for a few rows. The choices differ only in their replicas' weights.
+        """Fuse a few rows under each choice of weights, giving [choice, row, class].
 
-        A class is averaged over the runs that know it.
+        The choices differ only in their replicas' weights. A class is averaged over the runs that
+        know it.
         """
         shape = (len(choices), len(rows), sum(self.classes.sizes))
         total, mass = np.zeros((2, *shape), np.float32)

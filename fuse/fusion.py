@@ -33,10 +33,10 @@ from tapjepa.fuse.tuning.settings import Fit, Remembered, fit_fusion
 
 
 class Fusion:
-    """The runs' scores under one set of fusion settings. What those leave open is fitted.
+    """Some runs' scores, fused under one set of settings. What the settings omit is fitted.
 
-    `selections` say which of each run's replicas and epochs are fused; by default, all that the
-    settings ask for, which needs finished runs.
+    `selections` say which of each run's replicas and epochs are fused. By default they are all that
+    the settings ask for, and then the runs must be finished.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Fusion:
 
     @property
     def annotations(self) -> Annotations:
-        """Those of the first run, with which the others agree."""
+        """The first run's annotations, with which the other runs agree."""
         return self.runs[0].annotations
 
     @property
@@ -76,13 +76,13 @@ class Fusion:
         return [table.rows_among(shared) for table in tables]
 
     def actions(self, part: Part) -> Actions:
-        """The rows of a part's rankings: the test split, or the actions that no run trained on."""
+        """The actions of a part: the test split, or the actions that no run trained on."""
         actions = self.runs[0].table(Part(part.rows))
         return actions if part.rows == "test" else actions.take(self._scored_rows[0])
 
     @cached_property
     def held_rows(self) -> Ints:
-        """Which of the untrained actions are held out, because their whole video is."""
+        """Which untrained actions count as held out, because no run trained on their video."""
         trained_videos = set().union(*(run.videos_also_trained_on for run in self.runs))
         return np.flatnonzero(~self.actions(HOLDOUT).in_videos(trained_videos))
 
@@ -104,7 +104,7 @@ class Fusion:
         return self._ensembles[part]
 
     def _with_added_runs_level(self, members: list[Members]) -> list[Members]:
-        """Another model's scores stand in every epoch, and weigh as much as a whole run."""
+        """Make each added run count in every epoch, and weigh as much as a trained run."""
         epochs = max(len(some.epochs) for some in members)
         replicas = max(len(some.converged) for some in members)
         return [
@@ -133,7 +133,8 @@ class Fusion:
     def can_measure_history(self) -> bool:
         """Whether there are enough held-out videos to score history out of fold.
 
-        Beside the video that is scored, it takes one to fit weights on, and one to judge them.
+        One video is scored. Fitting the weights needs a second video, and deciding whether to use
+        them needs a third.
         """
         must_fit = not self.settings.history_weights
         must_decide = must_fit and self.settings.history != "on"
@@ -141,7 +142,7 @@ class Fusion:
         return bool(self.history) and len(set(self.held_out.video_ids)) >= fewest
 
     def recollections(self, part: Part, actions: Actions) -> Iterator[tuple[Ints, Floats]]:
-        """What each of some actions of a part remembers, a block of rows at a time."""
+        """What history recalls at each of these actions of a part, a block of rows at a time."""
         assert self.recogniser
         gap_ns = self.recogniser.run.recipe.window.gap_before("", part.view)
         return scan_of(self.recogniser, part, self.ensemble().classes).recollections(
@@ -150,7 +151,7 @@ class Fusion:
 
     @cached_property
     def fit(self) -> Fit:
-        """The numbers chosen on the held-out actions."""
+        """The settings that are fitted on the held-out actions."""
         ensemble, rows, remembered = self.ensemble().of_rows(self.held_rows), self.held_rows, None
         if self.history:
             remembered = Remembered(
@@ -191,7 +192,10 @@ class Fusion:
         return Results(self.actions(part), plain, final)
 
     def _rank(self, part: Part, keep: Callable[[Ints, Ranking], None], with_history: bool) -> None:
-        """Hand every action's ranking to `keep`. A held-out one gets settings that never saw it."""
+        """Hand every action's ranking to `keep`.
+
+        A held-out action is ranked under settings that were fitted without its video.
+        """
         actions, ensemble, fit = self.actions(part), self.ensemble(part), self.fit
         out_of_fold = fit.out_of_fold if part.rows == "holdout" else {}
         by_video = {v: out_of_fold.get(v, fit.settings) for v in set(actions.video_ids)}

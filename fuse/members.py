@@ -28,7 +28,7 @@ class Scores(Protocol):
     """The logits of one replica and epoch."""
 
     def read(self, rows: Ints) -> Logits:
-        """Some rows."""
+        """The logits [row, class] of some rows."""
 
 
 class Selection(NamedTuple):
@@ -38,13 +38,13 @@ class Selection(NamedTuple):
     replicas: Sequence[int]
     epochs: Sequence[int]
     scores: Callable[[int, int, Part], Scores]
-    """Takes a replica, an epoch and a part."""
+    """Gives the scores of a replica, an epoch and a part."""
     is_final: bool = True
     """False for a look at a run that is still training."""
 
     @classmethod
     def of(cls, run: Run, settings: FusionSettings) -> Self:
-        """What the settings ask for, of a finished run."""
+        """The replicas and epochs that the settings ask for, of a finished run."""
         return cls(run, run.converged_replicas(), run.epochs_under(settings), run.scores)
 
     @classmethod
@@ -59,17 +59,17 @@ class Selection(NamedTuple):
 
     @property
     def can_recognise(self) -> bool:
-        """Whether it has scored a scan, which happens once training is over."""
+        """Whether the run has scored a scan for history, which happens once training is over."""
         return self.is_final and self.run.recipe.history.enabled
 
     @property
     def is_continuous(self) -> bool:
-        """Whether it has scored every moment, which also happens once training is over."""
+        """Whether the run has scored every moment, which happens once training is over."""
         return self.is_final and self.run.recipe.continuous.enabled
 
 
 def members_of(selection: Selection, part: Part, rows: Ints) -> Members:
-    """Stored scores, of which these rows are wanted. Each file is checked first."""
+    """A selection's stored logits for these rows of a part. Each file is checked first."""
     run, replicas, epochs, scores, _ = selection
     files: dict[tuple[int, int], Scores] = {}
 
@@ -88,13 +88,16 @@ def members_of(selection: Selection, part: Part, rows: Ints) -> Members:
 
 
 def without_balance(members: Members) -> Members:
-    """Balanced scores with the prior put back, so that fusion's own balance is their only one."""
+    """Undo the balance of scores that came balanced, so that fusion does not apply it twice."""
     shift = untuned_shift(members.classes)
     return replace(members, logits=lambda *which: members.logits(*which) - shift)
 
 
 def scanned_chances(selection: Selection, part: Part) -> tuple[Actions, ByOutput]:
-    """The points of a part's scan, and what the last epoch's probes make of each, as their mean."""
+    """The points of a part's scan, and their probabilities under the last epoch's probes.
+
+    The probabilities are the mean over the replicas.
+    """
     run = selection.run
     assert run.recipe.scan
     scanned = Part(part.rows, run.recipe.scan)
@@ -118,9 +121,11 @@ def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
 
 
 def require_same_dataset(runs: Sequence[Run], fused: bool) -> None:
-    """Runs must mean the same by each action. To be fused, they must number their classes alike.
+    """Refuse runs that are not of one dataset.
 
-    So must runs of different work folders, where only that shows them to be of one dataset.
+    Runs must mean the same by each action. Runs that are to be fused must also number their classes
+    alike. So must runs of different work folders, because nothing else shows them to be of one
+    dataset.
     """
     first = runs[0]
     if len({run.folder.resolve() for run in runs}) < len(runs):
@@ -134,7 +139,7 @@ def require_same_dataset(runs: Sequence[Run], fused: bool) -> None:
 
 
 def require_first_gap_kept(runs: Sequence[Run]) -> None:
-    """A fusion has its first run's gap, so no other run may have seen later frames."""
+    """Refuse a run with a shorter gap than the first run's, which is the fusion's gap."""
     first, latest = runs[0], min(runs, key=lambda run: run.recipe.clip.gap)
     if latest.recipe.clip.gap < first.recipe.clip.gap:
         raise TapJepaError(
@@ -145,7 +150,7 @@ def require_first_gap_kept(runs: Sequence[Run]) -> None:
 
 
 def _meaning(run: Run, other: Run, fused: bool) -> Facts:
-    """What a run's rows and columns stand for, as far as they overlap those of another."""
+    """What a run's rows and columns stand for, as far as they overlap another run's."""
     ours, theirs = run.annotations, other.annotations
     if not fused and (run.recipe.train.splits_anew or other.recipe.train.splits_anew):
         # Such a run has splits and class numbers of its own.

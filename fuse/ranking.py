@@ -12,12 +12,12 @@ from tapjepa.fuse.history.reranking import History
 
 
 class Ranking(NamedTuple):
-    """Scores [clip, class]. An action that has no clip gets the prior in all of them."""
+    """Three kinds of scores [clip, class]. An action that has no clip gets the prior in each."""
 
     plain: Floats
-    """Likeliest first, as suits accuracy: the fused scores, or probabilities with history."""
+    """The scores for accuracy: the fused scores, or with history the reranked probabilities."""
     balanced: Floats
-    """As suits class means."""
+    """The scores for class means, such as MT5R."""
     probabilities: Floats
     """They may not quite sum to one."""
 
@@ -32,7 +32,7 @@ class Ranker:
     def rank(
         self, fused: Floats, settings: FusionSettings, recalled: Floats | None = None
     ) -> Ranking:
-        """History is used if the settings have weights for it and something is recalled."""
+        """Rank fused scores. History is used if it has weights and `recalled` is given."""
         classes = self._objective.classes
         plain, log_p = fused, self._objective.log_probability(fused)
         if self._history and settings.history_weights and recalled is not None:

@@ -45,7 +45,7 @@ class Results:
         return type(self)(self.actions.take(rows), plain, final)
 
     def among(self, keys: set[RowKey]) -> Self:
-        """The results of these actions."""
+        """The results of the actions that have these keys."""
         return self.take(self.actions.rows_among(keys))
 
     def hits(self, metric: Metric) -> Hits:
@@ -54,7 +54,7 @@ class Results:
         return hits_of(top, self.actions, among=1 if metric == "top1" else 5)
 
     def figures(self, minus: "Results | None" = None) -> MetricFigures:
-        """Every field's metrics; or their paired differences from others on the same rows."""
+        """Every field's metrics; or their paired differences from `minus`, on the same rows."""
         videos, figures = self.actions.video_ids, MetricFigures()
         for metric in METRIC_NAMES:
             hits, others = self.hits(metric), minus and minus.hits(metric)

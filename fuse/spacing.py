@@ -17,7 +17,7 @@ is more than class balance makes up for.
 
 
 def kept_apart(logits: Doubles) -> Doubles:
-    """Logits [..., class] in the same order and with the same ties, which fusion can tell apart."""
+    """Respace logits [..., class] so that fusion can tell them apart. Order and ties are kept."""
     order = np.argsort(-logits, axis=-1)
     falling = np.take_along_axis(logits, order, -1)
     steps = -np.diff(falling, axis=-1, prepend=falling[..., :1])

@@ -1,4 +1,4 @@
-"""The stored tokens as a torch Dataset, for a training loop of one's own."""
+"""The stored tokens as a torch Dataset, for a user's own training loop."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +29,7 @@ NO_LABEL = -1
 
 
 class TokenDataset(Dataset[dict[str, Any]]):
-    """The actions of a split that have a clip.
+    """A torch Dataset of the tokens and labels of a split's actions that have a clip.
 
     An item has `id`, `tokens` (float32 [N, D]) and an int for each field. That int is a place in
     `class_names[field]`, which is the same for every split. It is -1 for a hidden label, and -2 or
@@ -49,7 +49,8 @@ class TokenDataset(Dataset[dict[str, Any]]):
         if self._is_training:
             views = request.recipe.draws + (views if request.recipe.cache.plain else [])
         usable = {view: request.usable(actions, view, store.first_frame_ns) for view in views}
-        # Items must be the same in every epoch. One that lacks an epoch's view takes another.
+        # Items must be the same in every epoch. An action that lacks an epoch's view takes another
+        # view.
         self._rows = rows[np.logical_or.reduce(list(usable.values()))[rows]]
         self._usable = usable
         for view, mask in usable.items():
@@ -88,7 +89,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
         return self.classes.counts
 
     def set_epoch(self, epoch: int) -> None:
-        """Take our trainer's view for this epoch, counted from 0. Only train changes."""
+        """Use the view that `train-probes` uses in an epoch, from 0. Only train's view changes."""
         if self._is_training:
             view = epoch_views(self._recipe, epoch + 1)[-1]
             self._view_number.fill_(list(self._usable).index(view))
@@ -100,7 +101,7 @@ class TokenDataset(Dataset[dict[str, Any]]):
         return dict(self._read([index])[0])
 
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
-        """A DataLoader asks for a whole batch this way. A subclass's own `__getitem__` counts."""
+        """A whole batch, as a DataLoader asks for it. A subclass's `__getitem__` is respected."""
         if type(self).__getitem__ is not TokenDataset.__getitem__:
             return [self[index] for index in indices]
         return self._read(indices)
@@ -126,7 +127,10 @@ class TokenDataset(Dataset[dict[str, Any]]):
 
 
 def _columns(known: Ints, labels: Ints) -> Ints:
-    """Each label's place among the known. Other classes stay apart, as MT5R needs: -2, -3, ..."""
+    """Each label's place among the known classes.
+
+    Unknown classes get -2, -3 and so on, because MT5R must tell them apart.
+    """
     unknown = np.setdiff1d(labels, known)
     below_hidden = NO_LABEL - 1 - np.searchsorted(unknown, labels)
     return np.where(np.isin(labels, unknown), below_hidden, np.searchsorted(known, labels))
@@ -155,7 +159,7 @@ def _rows_of(work: Work, split: Split) -> tuple[Split, np.ndarray]:
 
 
 class _BatchItem(dict[str, Any]):
-    """An item whose tokens are one of the rows of a batch."""
+    """An item whose tokens are a row of `batch`, so that collating need not copy them."""
 
     batch: Tensor
 
@@ -171,6 +175,7 @@ def _batch_items(batch: Tensor, others: Sequence[dict[str, Any]]) -> list[dict[s
 
 
 def _collate(items: list[_BatchItem], **_: object) -> Any:
+    """Collate items. If their tokens are still the rows of their batch, reuse that batch."""
     batch = items[0].batch
     is_untouched = len(items) == len(batch) and all(
         isinstance(item.get("tokens"), Tensor) and item["tokens"].is_set_to(row)

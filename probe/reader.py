@@ -25,7 +25,7 @@ class StoredClip:
     gap_seconds: float
     stand_in_frames: int
     redone_in_bf16: bool
-    """It overflowed fp16. On a card without bf16 it was redone in fp32."""
+    """Whether the clip overflowed fp16 and was redone: in bf16, or in fp32 on a card without."""
 
 
 class SplitReader:

@@ -40,12 +40,15 @@ class Architecture:
 
     @property
     def distilled(self) -> bool:
-        """Whether the predictor aims at a teacher's tokens, not at its own encoder's."""
+        """Whether the predictor was trained to predict a teacher's tokens, not its encoder's."""
         return self.version_2_1 and not self.joins_taps
 
     @classmethod
     def of(cls, checkpoint: "Checkpoint", heads: int | None, predictor_heads: int | None) -> Self:
-        """The sizes of these weights. Head counts are needed where no config or release tells."""
+        """The sizes of a checkpoint's networks.
+
+        The numbers of heads must be given if no config states them and the model is not a release.
+        """
         version_2_1 = checkpoint.count("encoder.norms_block") > 0
         joins_taps = checkpoint.count("predictor.predictor_embed") > 0
         released = {PREDICTOR_WIDTH: Size(24 if joins_taps else 12, PREDICTOR_HEADS)}

@@ -53,7 +53,7 @@ class Checkpoint:
         return self.tensors[name].shape
 
     def count(self, prefix: str) -> int:
-        """How many numbered items, such as blocks, the names under `prefix` imply."""
+        """How many numbered items, such as blocks, there are under a prefix of the names."""
         pattern = re.compile(rf"{re.escape(prefix)}\.(\d{{1,3}})\b")
         return max((int(m[1]) + 1 for m in map(pattern.match, self.tensors) if m), default=0)
 
@@ -67,7 +67,7 @@ class Checkpoint:
 
 
 def open_checkpoint(checkpoint: str) -> Checkpoint:
-    """The checkpoint at a path, or that of a released name or a Hugging Face id."""
+    """Open a checkpoint, given its path, a released name or a Hugging Face id."""
     path = fetch(checkpoint)
     if path.is_dir():
         return _open_hub_folder(path)

@@ -19,7 +19,7 @@ MAX_BATCH_CLIPS = 16
 
 
 def released_architecture(checkpoint: str) -> Architecture | None:
-    """The sizes of a released name or of a `facebook/vjepa2-*` id. Others must be opened."""
+    """The sizes of a released name or a `facebook/vjepa2-*` id; None for any other checkpoint."""
     if (release := released(checkpoint)) is None:
         return None
     width, size = release.width, ENCODER_SIZES[release.width]
@@ -37,14 +37,18 @@ def released_architecture(checkpoint: str) -> Architecture | None:
 
 
 def batch_clips(layout: Layout, device_type: str) -> int:
-    """Enough tokens to fill the device. It depends on nothing that could differ on resuming."""
+    """How many clips go into a batch: enough to keep the device busy.
+
+    The number depends on nothing that could differ when an extraction is resumed.
+    """
     return min(MAX_BATCH_CLIPS, max(1, BATCH_TOKENS[device_type] // layout.unpooled_tokens))
 
 
 def clip_flops(architecture: Architecture, layout: Layout, blocks: int) -> float:
-    """The operations of one clip's matrix products, two for each multiplication.
+    """The FLOPs of one clip's matrix products, counting two for each multiplication.
 
-    The encoder's tokens are taken after `blocks` blocks. A predictor needs the later ones too.
+    The encoder's tokens are taken after `blocks` blocks. With a predictor, the later blocks run
+    too.
     """
     encoder, predictor = architecture.encoder, architecture.predictor
     observed, predicted = layout.observed_tokens, layout.predicted_tokens
@@ -101,7 +105,7 @@ def _block_multiplications(stack: Stack, tokens: int, queries: int) -> int:
 
 
 def _token_bytes(architecture: Architecture, product_bytes: int) -> int:
-    """What is alive for each token at the fullest moment of an uncompiled pass."""
+    """The memory that each token takes at the peak of an uncompiled pass."""
     width, hidden = architecture.encoder.width, architecture.encoder.hidden
     stream = 4 * width
     pixels, taps = 4 * PATCH_VALUES, 3 * stream if architecture.joins_taps else 0
@@ -109,6 +113,7 @@ def _token_bytes(architecture: Architecture, product_bytes: int) -> int:
     attention = 2 * stream + 3 * product_bytes * width + 4 * stream + 2 * product_bytes * width
     # The block's input, attention's update, their sum and its norm; then GELU's input and output.
     mlp = 3 * stream + product_bytes * (width + 2 * hidden)
-    # The last tap, all four concatenated, that in the product's precision, and the product.
+    # The last tap, the four taps concatenated, their copy in the product's precision, and the
+    # product.
     joining = 5 * stream + 5 * product_bytes * width if architecture.joins_taps else 0
     return pixels + taps + max(attention, mlp, joining)

@@ -40,7 +40,7 @@ class _Version(NamedTuple):
 
 
 class _Partial:
-    """A download under way, and a note of its version and of how many bytes are safely on disk."""
+    """An unfinished download, with a note of its version and of the bytes that are on disk."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.note = path.with_suffix(".download"), path.with_suffix(".download.json")
@@ -55,9 +55,10 @@ class _Partial:
 
 
 def download(url: str, path: Path, elsewhere: str, by_hand: str) -> None:
-    """Fetch `url` to `path`, which appears only once it is whole. The caller holds a lock on it.
+    """Fetch `url` to `path`, which appears only once it is whole.
 
-    `elsewhere` tells the user how to choose another disk, and `by_hand` how to use their own copy.
+    The caller holds a lock on `path`. `elsewhere` tells the user how to choose another disk, and
+    `by_hand` how to use their own copy.
     """
     partial = _Partial(path)
     while True:
@@ -66,7 +67,7 @@ def download(url: str, path: Path, elsewhere: str, by_hand: str) -> None:
             _continue(url, partial, elsewhere)
             break
         except (OSError, HTTPException) as error:
-            # A dropped connection is worth another try for as long as each one gets further.
+            # A dropped connection is worth another try for as long as each try gets further.
             if not before < partial.kept < (partial.version.size or 0):
                 kept = f" from {format_bytes(partial.kept)}" if partial.kept else ""
                 raise TapJepaError(
@@ -102,7 +103,7 @@ def _continue(url: str, partial: _Partial, elsewhere: str) -> None:
 
 
 def _request_the_rest(url: str, partial: _Partial) -> tuple[HTTPResponse, int]:
-    """A response, and the byte that it starts at: 0, unless it continues the very same file."""
+    """A response and its first byte, which is 0 unless the server resumes the same version."""
     tag, size = partial.version
     if tag and size and partial.kept:
         # An empty range is an error, so a download that is whole asks for its last byte again.

@@ -12,7 +12,7 @@ ONLY_VJEPA = "Only V-JEPA 2 and 2.1 are supported as backbones."
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
-    """The folder's configuration, unless it is of another kind of model. `name` is for messages."""
+    """Read a folder's config.json, and refuse any model but V-JEPA. `name` is for messages."""
     if not isinstance(config := read_json(folder / CONFIG), dict):
         raise TapJepaError(f"{folder / CONFIG} is not a model's configuration.")
     kind = config.get("model_type") or config.get("architecture")
@@ -39,7 +39,7 @@ def fetch_from_hub(repository: str) -> Path:
         return _fetch(repository)
     except TapJepaError:
         raise
-    # The client's own network errors are of no common class, and differ between its releases.
+    # The client's own network errors share no base class, and differ between its releases.
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise TapJepaError(f"Cannot fetch {repository}: {cause}") from error

@@ -38,7 +38,7 @@ class Int8Projection(nn.Module):
         return out.view(*x.shape[:-1], -1)
 
     def _on_cpu(self, levels: Tensor, scale: Tensor) -> Tensor:
-        # oneDNN takes unsigned inputs. The cast cuts off, so half a level makes it round.
+        # oneDNN takes unsigned inputs. The cast truncates, so adding half a level makes it round.
         codes = levels.add_(UNSIGNED_ZERO + 0.5).to(torch.uint8)
         inputs = codes, 1.0, UNSIGNED_ZERO
         weights = self.codes, self.scales, self.zero_points

@@ -42,7 +42,7 @@ DEFAULT_FPS = 8
 
 
 class Tokens(NamedTuple):
-    """What one pass gives, as fp32 [B, N, D]."""
+    """The tokens that one pass of the backbone gives, as fp32 [B, N, D]."""
 
     observed: dict[int, Tensor]
     """The encoder's tokens, by the number of blocks that they have passed."""
@@ -57,7 +57,7 @@ class Tokens(NamedTuple):
 class Backbone:
     """The frozen encoder and predictor on one device.
 
-    The checkpoint is checked at once. Its weights reach the device on first use.
+    The checkpoint is checked at once. The weights move to the device on first use.
     """
 
     def __init__(
@@ -135,9 +135,10 @@ class Backbone:
         return tokens[:, :observed], tokens[:, observed:]
 
     def launch(self, frames: Tensor, gaps: Sequence[float], fps: float = DEFAULT_FPS) -> Tensor:
-        """Encoder then predictor tokens [B, N, D], without waiting for the device.
+        """Queue a batch on the device, and return its encoder and predictor tokens [B, N, D].
 
-        In fp16 a clip may overflow. The caller finds that out, and calls `redo_overflow`.
+        This does not wait for the device. In fp16 a clip may overflow, so the caller must check the
+        tokens and call `redo_overflow`.
         """
         return self._tokens(self.networks, self._run_block, frames, gaps, fps).joined(self.blocks)
 
@@ -183,7 +184,7 @@ class Backbone:
         return self._loaded[precision]
 
     def _redo_networks(self, frames: Tensor) -> tuple[Networks, RunBlock]:
-        """A second copy of the weights where there is ample room; otherwise a block at a time."""
+        """Networks in `redo_precision`: a whole copy if it fits, or else a block at a time."""
         dtype = DTYPES[self.redo_precision]
         if self.device.type == "cuda":
             parameters = sum(tensor.numel() for tensor in self.checkpoint.tensors.values())
@@ -229,7 +230,7 @@ class Backbone:
     def _predictor_rotation(
         self, slices: range, grid: tuple[int, int], gaps: Sequence[float], fps: float
     ) -> Rotation:
-        """For the observed slices, and then for the slice that each clip's gap points at."""
+        """The rotary factors of the observed slices, and then of each clip's target slice."""
         predictor, rescale = self.architecture.predictor, self.settings.rescale_positions == "both"
         past = self._rotation(predictor, slices, grid, rescale)
         times = [target_slice(len(slices), gap, fps) for gap in gaps]
@@ -248,13 +249,13 @@ class Backbone:
 
 
 def target_slice(observed_slices: int, gap_seconds: float, fps: float = DEFAULT_FPS) -> int:
-    """The time position at which the predictor aims."""
+    """The time position of the slice that the predictor is asked for."""
     # In floats, 4.6 s at 50 fps is just under 115 slices. The rounding is finer than a nanosecond.
     return observed_slices + math.floor(round(gap_seconds * fps / SLICE_FRAMES, 11))
 
 
 def _as_written(gap_seconds: Tensor | ArrayLike) -> list[float]:
-    """The gaps by their shortest decimals. Widened from fp32, 1.4 would be 1.39999998."""
+    """Each gap as the decimal that it prints as: widened from fp32, 1.4 would be 1.39999998."""
     values = gap_seconds.numpy(force=True) if isinstance(gap_seconds, Tensor) else gap_seconds
     return [float(str(gap)) for gap in np.ravel(values)]
 

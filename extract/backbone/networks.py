@@ -1,4 +1,4 @@
-"""The V-JEPA encoder and predictor, with their rotary positions."""
+"""The V-JEPA encoder and predictor: their layers, their rotary positions, and loading them."""
 
 import copy
 from collections.abc import Callable, Collection
@@ -72,7 +72,7 @@ class Encoder(nn.Module):
         return tokens
 
     def _norm_after(self, depth: int) -> nn.Module:
-        """V-JEPA 2.1's tapped blocks have norms of their own. Any other takes the last block's."""
+        """The norm that follows a block. Untapped blocks share the norm of the last block."""
         return self.norms_block[self.own_norms.get(depth, -1)] if self.version_2_1 else self.norm
 
 
@@ -100,7 +100,10 @@ class Predictor(nn.Module):
     def forward(
         self, encoded: dict[int, Tensor], rotation: Rotation, mask_token: int, run: RunBlock
     ) -> Tensor:
-        """The tokens [B, N, D] at the positions that `rotation` has after the encoder's."""
+        """The predicted tokens [B, N, D], at the positions that follow the observed ones.
+
+        `rotation` covers the observed positions and then the predicted positions.
+        """
         context = [encoded[depth] for depth in self.read_depths]
         x = self.predictor_embed(torch.cat(context, dim=-1)).float()
         batch, observed, _ = x.shape
@@ -143,7 +146,7 @@ def slice_rotation(
     rescale: bool,
     device: torch.device,
 ) -> Rotation:
-    """The factors for the tokens of these time slices, in time, row, column order."""
+    """The rotary factors for the tokens of these time slices, in time, row, column order."""
     axes = [torch.tensor(times, dtype=torch.float64)]
     for side in grid:
         stretch = (PRETRAINING_GRID - 1) / max(side - 1, 1) if rescale else 1
@@ -172,7 +175,7 @@ def _paired_halves(head_width: int) -> Tensor:
 
 
 def empty_networks(checkpoint: Checkpoint, architecture: Architecture) -> Networks:
-    """Networks with no memory behind them, whose tensors are exactly the checkpoint's."""
+    """Networks on the meta device, checked to have exactly the checkpoint's names and shapes."""
     with torch.device("meta"):
         networks = Networks(architecture)
     wanted, found = networks.state_dict(), checkpoint.tensors
@@ -198,10 +201,10 @@ def load_networks(
     encoder_blocks: int | None = None,
     int8: bool = False,
 ) -> Networks:
-    """Networks with their weights. Those of products are in `dtype`, and the rest in fp32.
+    """Networks with their weights loaded: the matrix products' in `dtype`, and the rest in fp32.
 
-    With `encoder_blocks`, the later blocks and the predictor stay empty. With `int8`, the
-    encoder's and the predictor's blocks multiply in int8.
+    With `encoder_blocks`, the later blocks and the predictor stay empty. With `int8`, the encoder's
+    and the predictor's blocks multiply in int8.
     """
     networks = empty_networks(checkpoint, architecture)
     weights, outside_blocks = _by_block(networks, checkpoint)

@@ -10,7 +10,7 @@ OLDEST_INT8_CARD = (7, 5)
 
 
 def resolve_precision(settings: BackboneSettings, device: torch.device) -> str:
-    """What `backbone.precision` means on a device."""
+    """The precision that `backbone.precision` comes to on a device."""
     if settings.precision != "auto":
         require_precision(settings.precision, device, "backbone.precision")
         return settings.precision
@@ -20,7 +20,7 @@ def resolve_precision(settings: BackboneSettings, device: torch.device) -> str:
 
 
 def resolve_products(settings: BackboneSettings, device: torch.device) -> str:
-    """What `backbone.products` means on a device."""
+    """The kind of matrix product, `float` or `int8`, that `backbone.products` comes to."""
     if settings.products == "auto":
         # Neither a GPU nor a CPU with AMX has been measured.
         is_measured = device.type == "cpu" and not torch.cpu.get_capabilities().get("amx_bf16")
@@ -42,6 +42,6 @@ def has_int8(device: torch.device) -> bool:
 
 
 def describe_arithmetic(settings: BackboneSettings, device: torch.device) -> str:
-    """As in "cpu in bf16 with int8 products"."""
+    """The device and number formats for a message, as in "cpu in bf16 with int8 products"."""
     products = " with int8 products" if resolve_products(settings, device) == "int8" else ""
     return f"{describe_device(device)} in {resolve_precision(settings, device)}{products}"

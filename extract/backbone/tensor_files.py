@@ -109,7 +109,7 @@ def map_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def _map(path: Path) -> Tensor:
-    """The file's bytes. Writing to them would kill the process."""
+    """The file's bytes, mapped read-only. Writing to them would kill the process."""
     try:
         if not path.stat().st_size:
             raise _incomplete(path, "it is empty")
@@ -124,7 +124,7 @@ def _map(path: Path) -> Tensor:
 
 
 def _verify_members(path: Path) -> None:
-    """zipfile checks a member as it reads the last byte. torch never does."""
+    """Read the whole archive, since zipfile checks each member's CRC and torch never does."""
     try:
         with zipfile.ZipFile(path) as archive:
             # torch can be told to write no checksums, and then writes zeros.
@@ -138,7 +138,7 @@ def _verify_members(path: Path) -> None:
 
 
 def _plain_members(path: Path) -> set[tuple[int, int]]:
-    """The offset and size of each member of the archive that can be used where it lies."""
+    """The offset and size of each member of the archive that can be mapped in place."""
     places = set()
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for member in archive.infolist():

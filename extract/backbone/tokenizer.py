@@ -1,4 +1,4 @@
-"""From clips to their stored records, keeping the device busy."""
+"""Turning clips into stored records, in batches that keep the device busy; and timing that."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -28,6 +28,8 @@ class Record(NamedTuple):
 
 
 class _Launched(NamedTuple):
+    """A batch that is queued on the device. Its results may be read once `copied` has fired."""
+
     clips: list[Clip[ClipId]]
     gaps: list[float]
     encoded: Tensor
@@ -44,7 +46,10 @@ class Tokenizer:
     window: Window
 
     def records(self, clips: Iterable[Clip[ClipId]], size: int = 0) -> Iterator[Record]:
-        """The device works on one batch while the host collects the one before."""
+        """The record of each clip, in order. `size` overrides the usual number of clips a batch.
+
+        The device works on one batch while the host collects the previous batch.
+        """
         size = size or batch_clips(self.layout, self.backbone.device.type)
         remaining, previous = iter(clips), None
         while batch := list(islice(remaining, size)):
@@ -57,7 +62,7 @@ class Tokenizer:
 
     def _launch(self, clips: list[Clip[ClipId]], size: int) -> _Launched:
         # Kernels depend on the batch's shape, and tokens on the kernels. So a short batch is
-        # padded, and a clip gets the same tokens in any company.
+        # padded, and a clip gets the same tokens whichever clips share its batch.
         padded = clips + clips[-1:] * (size - len(clips))
         on_gpu = self.backbone.device.type == "cuda"
         frames = torch.empty((size, *clips[0].pixels.shape), dtype=torch.uint8, pin_memory=on_gpu)
@@ -85,7 +90,7 @@ class Tokenizer:
 
 
 def clips_per_second(tokenizer: Tokenizer, batches: int) -> float:
-    """The rate after one batch that loads the weights and compiles."""
+    """Measure a tokenizer's speed on noise, after one batch to load the weights and compile."""
     layout = tokenizer.layout
     side = layout.grid * PATCH_PIXELS
     noise = np.random.default_rng(0).integers(0, 256, (layout.frames, side, side, 3), np.uint8)

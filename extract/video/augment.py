@@ -33,7 +33,7 @@ def evaluation_pixels(image: Image.Image, resolution: int) -> Pixels:
 
 
 class Augmentation:
-    """One set of random parameters, for all the frames of a clip.
+    """One random augmentation, which is applied alike to all the frames of a clip.
 
     The crop comes first, so that RandAugment works on a small image.
     """
@@ -69,7 +69,7 @@ class Augmentation:
 
 
 def _noise(rng: np.random.Generator, box: Box) -> Image.Image:
-    """Unit normal noise once normalised, as far as uint8 reaches."""
+    """Pixels that become unit normal noise once normalised, clipped to the range of uint8."""
     left, top, right, bottom = box
     normal = rng.standard_normal((bottom - top, right - left, 3))
     noise = 255 * (normal * PIXEL_DEVIATION + PIXEL_MEAN)
@@ -105,7 +105,7 @@ def _rand_augment(rng: np.random.Generator) -> list[Operation]:
 
 
 def _operations(strength: float) -> list[Operation]:
-    """`strength` is the magnitude, from 0 to 1, with a sign where an operation has a direction."""
+    """RandAugment's operations. `strength` is from 0 to 1, signed where there is a direction."""
     enhancers = (
         ImageEnhance.Color,
         ImageEnhance.Contrast,

@@ -18,12 +18,13 @@ from tapjepa.extract.video.sources.source import Source
 from tapjepa.extract.video.timeline import DamageFound, FrameReader, Heartbeat, Pick
 
 OPEN_CLIP_BYTES = 900_000_000
+"""The most memory that unfinished clips may take in one pass."""
 
 Key = TypeVar("Key")
 
 
 class ClipSpec(NamedTuple, Generic[Key]):
-    """A clip to cut. The key comes back with it, and names it in messages."""
+    """The description of a clip to cut. `key` labels the result, and any message about it."""
 
     key: Key
     instants_ns: Sequence[int]
@@ -34,7 +35,7 @@ class ClipSpec(NamedTuple, Generic[Key]):
 
 
 class Clip(NamedTuple, Generic[Key]):
-    """The pixels [frames, resolution, resolution, 3] of an order, and when each was shown."""
+    """A clip's pixels [frames, resolution, resolution, 3], and when each frame was first shown."""
 
     key: Key
     pixels: Pixels
@@ -45,7 +46,7 @@ class Clip(NamedTuple, Generic[Key]):
 
 
 class NoFrame(NamedTuple, Generic[Key]):
-    """The answer to an order whose last instant precedes the video's first picture."""
+    """What stands for a clip whose last instant precedes the video's first picture."""
 
     key: Key
     first_frame_ns: int
@@ -53,7 +54,7 @@ class NoFrame(NamedTuple, Generic[Key]):
 
 @dataclass(frozen=True)
 class Cutter:
-    """What a decoding worker needs to know of a recipe."""
+    """The settings of a recipe that say how clips are cut. It is sent to the decoding workers."""
 
     window: Window
     resolution: int
@@ -63,11 +64,14 @@ class Cutter:
     def cut(
         self, source: Source, clips: Sequence[ClipId], beat: Heartbeat
     ) -> Iterator[Clip[ClipId] | NoFrame[ClipId]]:
-        """A decoding task that gives the pixels of these clips, in any order."""
+        """A decoding task that gives the pixels of these clips, in any order.
+
+        Drawing a clip's gap is slow, so the specs are made here, in the worker.
+        """
         return cut_clips(source, list(map(self.spec, clips)), self.use_decord, beat)
 
     def spec(self, clip: ClipId) -> ClipSpec[ClipId]:
-        """Only draws are augmented."""
+        """The instants that a clip shows and, if it is a draw, the seed of its augmentation."""
         seed = None
         if clip.view.kind == "draw":
             # A child stream, so that the pixels' parameters are independent of the gap.
@@ -79,7 +83,10 @@ class Cutter:
 def cut_clips(
     source: Source, specs: Sequence[ClipSpec[Key]], use_decord: bool, beat: Heartbeat
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
-    """A decoding task. An order that cannot be met fails the video, after the others are cut."""
+    """A decoding task that cuts these clips from a source, in any order.
+
+    A clip that cannot be cut fails the video, but only after the other clips are cut.
+    """
     until_ns = max((spec.instants_ns[-1] for spec in specs), default=0)
     reader = source.open(beat, use_decord, until_ns)
     waiting, faults = {}, []
@@ -109,7 +116,7 @@ def cut_clips(
 def cut_in_order(
     reader: FrameReader, specs: Sequence[ClipSpec[Key]]
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
-    """The clips of orders whose times rise, in that order, with stand-ins of any age."""
+    """Cut clips whose times rise, and give them in that order. Stand-ins may be of any age."""
     timeline, done = reader.timeline, 0
     while done < len(specs):
         if not timeline.usable.any():
@@ -130,7 +137,7 @@ def cut_in_order(
 
 
 def _within_memory(specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
-    """Where too many clips overlap to be held at once, the excess waits for another pass."""
+    """The picks that fit in memory together. Other overlapping clips wait for another pass."""
     clip_bytes = max(len(spec.instants_ns) * spec.resolution**2 * 3 for spec in specs)
     most = max(1, OPEN_CLIP_BYTES // clip_bytes)
     chosen = {}
@@ -149,7 +156,7 @@ def _within_memory(specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]) -> di
 def _one_pass(
     reader: FrameReader, specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]
 ) -> Iterator[tuple[int, Clip[Key]]]:
-    """Each frame is cropped at once into the clips that use it, so no full frame is kept."""
+    """Read the picked frames once, cropping each into its clips so that no full frame is kept."""
     users = defaultdict(list)
     for number, pick in picks.items():
         for frame in set(pick.frames):

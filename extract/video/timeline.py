@@ -15,7 +15,7 @@ from tapjepa.core.errors import VideoError
 
 MAX_FRAME_PIXELS = 8192 * 4320
 OLDEST_STAND_IN_SECONDS = 12
-"""Longer than the usual distances between keyframes, which is what one bad packet can cost."""
+"""Longer than the usual time between keyframes, all of which one bad packet can spoil."""
 LONGEST_FRAME_SECONDS = 1
 """A last frame stays on the screen for longer than this only if its container says so."""
 
@@ -75,7 +75,7 @@ class Timeline:
     def pick(
         self, instants_ns: Sequence[int], oldest_seconds: float = OLDEST_STAND_IN_SECONDS
     ) -> Pick:
-        """For each instant the last frame shown at or before it, or an earlier usable one."""
+        """Pick for each instant the last usable frame that is shown at or before it."""
         tick, last = self.tick_seconds, Fraction(instants_ns[-1], SECOND_NS)
         if last > self.end_tick * tick:
             raise VideoError(f"ends at {self.end_seconds:.3f} s, before {float(last):.3f} s")
@@ -96,7 +96,7 @@ class Timeline:
         return Pick(frames.tolist(), int(lost.sum()), blind_ns)
 
     def mark_damaged(self, frames: Mask | int) -> DamageFound:
-        """Record one fault that costs these frames, and give the exception to raise."""
+        """Record one fault that spoils these frames, and return the exception to raise."""
         self.usable[frames] = False
         self.faults += 1
         require_few_faults(self.faults, len(self.ticks))

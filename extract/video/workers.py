@@ -39,7 +39,7 @@ class Task(NamedTuple, Generic[T]):
 
 
 class Failure(NamedTuple):
-    """A task that its video made fail."""
+    """The result of a task whose video is bad."""
 
     video_id: str
     cause: str
@@ -111,10 +111,10 @@ class _Worker:
 def run_tasks(
     tasks: Sequence[Task[T]], workers: int, timeout_seconds: float = DECODE_TIMEOUT_SECONDS
 ) -> Iterator[T | Failure]:
-    """Results as they come. Workers wait for a slow consumer, so memory stays bounded.
+    """Run tasks in worker processes, and yield their results as they come.
 
-    A bad video, or one that hangs or crashes its decoder, gives a `Failure`. Any other error is
-    raised here.
+    Workers wait for a slow consumer, so memory stays bounded. A video that is bad, or that hangs or
+    crashes its decoder, gives a `Failure`. Any other error is raised here.
     """
     waiting = deque(tasks)
     results: queue.Queue[Any] = queue.Queue(maxsize=2 * workers + 4)
@@ -161,7 +161,7 @@ def run_tasks(
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life: run tasks until the parent closes the pipe or dies."""
+    """A worker's main loop: run tasks until the parent closes the pipe or dies."""
     reuse_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     pipe, last_beat = Connection(descriptor), time.monotonic()

@@ -1,1 +1,1 @@
-"""The challenge file: writing ours, and reading those of other tools."""
+"""The challenge file: writing our own, and reading other tools'."""

@@ -1,4 +1,4 @@
-"""Making a run of another model's scores, so that it can be compared and fused like ours."""
+"""Making a run of another model's scores, so that it can be compared and fused like any run."""
 
 import zipfile
 from pathlib import Path
@@ -37,9 +37,10 @@ Kind = Literal["logits", "probabilities"]
 def add_run(
     work: Work, name: str, validation: Path, test: Path | None, kind: Kind, balanced: bool = False
 ) -> Run:
-    """The model is taken to have been trained on train alone.
+    """Make a run from another model's files of validation and test scores.
 
-    `balanced` says that its scores are already ranked for MT5R, and must not be balanced again.
+    The model is taken to have been trained on train alone. `balanced` says that its scores are
+    already ranked for MT5R, and must not be balanced again.
     """
     folder, annotations = work.run_folder(name), work.annotations
     settings = {"probe.replicas": 1, "train.epochs": 1, "train.loss": "cross_entropy"}
@@ -97,7 +98,7 @@ def _is_unfinished_import(work: Work, folder: Path) -> bool:
 def _read(path: Path, run: Run, part: Part, kind: Kind) -> tuple[list[int], FileScores]:
     """The rows that a file covers, and their scores as logits.
 
-    It may leave out the actions that have no clip, since `TokenDataset` does.
+    The file may leave out the actions that have no clip, since `TokenDataset` does.
     """
     actions, work = run.table(part), run.work
     if not len(actions):
@@ -158,7 +159,7 @@ def _log(path: Path, probabilities: Doubles) -> Doubles:
 
 
 def _read_arrays(path: Path, run: Run) -> tuple[list[str], FileScores]:
-    """A file of `numpy.savez`, with `ids` and an array [action, class] for each field."""
+    """Read a file of `numpy.savez`, with `ids` and an array [action, class] for each field."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_JSON_BYTES:
@@ -205,7 +206,8 @@ def _read_arrays(path: Path, run: Run) -> tuple[list[str], FileScores]:
         codes = _listed_pairs(path, arrays["pairs"], columns["verb"], columns["noun"])
         scores = matrix("action", len(codes))
     elif len(labelled) > len(codes) and has_columns("action", labelled):
-        # TokenDataset once had these columns, and they tell a model which pairs are held out.
+        # Columns for every labelled pair tell a model which pairs are held out, so only the columns
+        # of train's pairs are read.
         say(f"Ignoring {len(labelled) - len(codes):,} pairs of {path} that train does not have.")
         scores = matrix("action", len(labelled))[:, np.isin(labelled, codes)]
     else:
@@ -225,7 +227,7 @@ def _listed_pairs(path: Path, pairs: np.ndarray, verbs: Ints, nouns: Ints) -> In
 
 
 def _logits(scores: FileScores, classes: Classes) -> Floats:
-    """[action, class]. A pair with no score of its own takes its verb's plus its noun's."""
+    """The logits [action, class]. An unscored pair gets its verb's plus its noun's."""
     fields = [_finite(some) for some in scores.annotated.values()]
     if classes.pairs:
         verbs, nouns = split_codes(classes.labels["action"])

@@ -19,7 +19,7 @@ from tapjepa.core.scoring.metrics import top_columns
 
 MAX_JSON_BYTES = 1_000_000_000
 MINUS_INFINITY = -1e300
-"""JSON has no infinity. Two of these still add up to a number."""
+"""Stands for -Infinity, which JSON lacks. The sum of two such scores is still finite."""
 NO_PAIR = -1
 
 Entries = dict[str, dict[str, Any]]
@@ -90,7 +90,7 @@ def _json_bytes(path: Path) -> bytes:
 def require_ids(
     path: Path, found: Sequence[str], needed: Sequence[str], known: Sequence[str]
 ) -> None:
-    """Refuse a file that lacks an action that is needed, or has one that is not known."""
+    """Refuse a file that lacks a needed action, or that has an unknown action."""
     if missing := sorted(set(needed) - set(found)):
         raise TapJepaError(
             f"{path} lacks {len(missing):,} of {len(needed):,} actions: {first_few(missing)}. "
@@ -101,7 +101,7 @@ def require_ids(
 
 
 def scores_in(path: Path, results: Entries, ids: Sequence[str], space: LabelSpace) -> FileScores:
-    """The scores of these actions, which the file is known to have."""
+    """The scores of these actions. `require_ids` must have passed for them."""
     entries = {name: results[name] for name in ids}
     annotated = {f: _matrix(path, entries, f, len(names)) for f, names in space.names.items()}
     listed = [entry.get("action") for entry in entries.values()]

@@ -23,9 +23,10 @@ Rows = Literal["test", "validation", "holdout"]
 
 
 def fusion_settings(runs: Sequence[Run], saved: Path | None, sets: Iterable[str]) -> FusionSettings:
-    """The first run's own settings, then those of a file, then `--set`.
+    """The fusion settings: the first run's, overridden by a saved file's and then by `--set`.
 
-    Scores that came balanced switch balance off for themselves alone, so their run is passed over.
+    A run that was added with `--balanced` has balance off only for its own scores, so it does not
+    count as the first.
     """
     own = next((run for run in runs if not run.came_balanced), runs[0]).recipe
     recipe = own.updated(read_settings(saved) if saved else {}).with_sets(sets)
@@ -37,7 +38,7 @@ def fusion_settings(runs: Sequence[Run], saved: Path | None, sets: Iterable[str]
 
 
 def default_rows(fusion: Fusion) -> Rows:
-    """The test split; or without one, whatever was kept out of training."""
+    """The rows to submit: the test split, or else whatever was kept out of training."""
     if "test" in fusion.annotations.splits:
         return "test"
     say("There is no test split, so the file has the actions that were not trained on.")
@@ -106,7 +107,10 @@ def write_submission(fusion: Fusion, rows: Rows, out: Path, keep: Path | None = 
 
 
 def _require_challenge_gap(fusion: Fusion, rows: Rows) -> None:
-    """Only EK-100's test file goes to the challenge. Its validation file may be for a study."""
+    """Refuse an EK-100 test file whose gap is shorter than the challenge allows.
+
+    A validation file may be for a study, so it gets only a warning.
+    """
     first = fusion.runs[0]
     if fusion.annotations.layout != "epic" or first.recipe.clip.gap >= LEAST_GAP_SECONDS:
         return
@@ -133,7 +137,7 @@ def _renumbered(
 ) -> tuple[Floats, Classes]:
     """The scores under today's class numbers, by which the file will be read.
 
-    A class that the runs do not know ranks last, and one that has left the dataset is dropped.
+    A class that the runs do not know ranks last, and a class that has left the dataset is dropped.
     """
     fields, counts, columns, numbers = classes.by_field(scores), {}, [], {}
     for field, names in today.names.items():

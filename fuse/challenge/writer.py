@@ -24,7 +24,7 @@ MOST_BYTES_A_NUMBER = 32
 
 
 class Supervision(NamedTuple):
-    """The organisers' Supervision Levels Scale."""
+    """The organisers' Supervision Levels Scale: pretraining, training labels and training data."""
 
     sls_pt: int
     sls_tl: int
@@ -32,12 +32,12 @@ class Supervision(NamedTuple):
 
     @classmethod
     def of(cls, trained_on_validation: bool) -> "Supervision":
-        """Self-supervised pretraining on public data, full labels, and which splits were used."""
+        """Our levels: public self-supervised pretraining, full labels, and the splits used."""
         return cls(3, 3, 4 if trained_on_validation else 3)
 
 
 def untied(scores: Floats) -> Floats:
-    """Scores [clip, class] in which ties fall by the least step, so every reader ranks alike."""
+    """Break ties in scores [clip, class] by the least step, so that every reader ranks alike."""
     order = np.argsort(-scores, axis=1, kind="stable")
     bits = np.take_along_axis(scores, order, 1).view(np.int32).astype(np.int64)
     # Integers that are ordered as the floats are, and in which neighbours differ by one.
@@ -75,7 +75,7 @@ def write_challenge(
 
 
 def _entries(ids: Sequence[str], scores: Floats, classes: Classes) -> Iterator[str]:
-    """Every class of each annotated field, and the best pairs."""
+    """Each action's JSON entry, with every class of each annotated field and the best pairs."""
     fields = classes.by_field(scores)
     # Nine digits tell every 32-bit float from its neighbours.
     tables = {
@@ -106,7 +106,7 @@ def _best_pairs(known: Floats, classes: Classes) -> tuple[np.ndarray, Floats]:
 
 
 def _padded_pairs(classes: Classes) -> Ints:
-    """The known pairs, then other real ones until there are a hundred or none is left."""
+    """The known pairs, then other valid pairs until there are a hundred or none is left."""
     known = classes.labels["action"]
     grid = product(*map(range, classes.annotated.sizes))
     codes = pair_codes(*np.array(list(islice(grid, 2 * ACTION_KEYS))).T)

@@ -1,4 +1,4 @@
-"""The figures of any tool's file of scores, alone or against another."""
+"""The figures of any tool's file of scores, alone or against another file."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from tapjepa.fuse.challenge.reader import read_results, require_ids, scores_in
 def evaluate(
     path: Path, folder: Path, against: Path | None, split: Literal["validation", "test"]
 ) -> tuple[Figures, Figures | None]:
-    """The file's figures, and their paired differences from those of `against`.
+    """A file's figures, and their paired differences from the figures of `against`.
 
     For one's own data without a validation.csv, the file may hold any actions of train.csv.
     """
@@ -44,6 +44,6 @@ def figures_as_json(figures: Figures) -> dict[str, Any]:
 
 
 def figures_as_text(title: str, figures: Figures) -> str:
-    """A row for each subset, and a column for each field."""
+    """A table with a row for each subset, and a column for each field."""
     rows = [[subset, *row.values()] for subset, row in figures.items()]
     return format_table([[title, *figures["overall"]], *rows])

@@ -1,4 +1,4 @@
-"""Which classes a model takes for which others."""
+"""Confusion matrices: which classes a model mistakes for which others."""
 
 from typing import NamedTuple
 

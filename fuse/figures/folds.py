@@ -14,7 +14,7 @@ from tapjepa.fuse.results import Results
 
 
 def untuned(settings: FusionSettings, run: Run) -> FusionSettings:
-    """Settings under which a fold fits nothing but history, which has no untuned weights."""
+    """Settings under which a fold fits only history, since history has no untuned weights."""
     start = starting_balances(settings, run.classes)
     fixed = {
         "fit_weights": False,
@@ -25,7 +25,7 @@ def untuned(settings: FusionSettings, run: Run) -> FusionSettings:
 
 
 def common_space(runs: Sequence[Run]) -> LabelSpace:
-    """Every class name of these runs. The first run's keep their numbers."""
+    """Every class name of these runs. The first run's classes keep their numbers."""
     first, *others = (run.annotations.space for run in runs)
     if runs[0].annotations.layout == "epic":
         return first
@@ -61,5 +61,5 @@ def pooled(runs: Sequence[Run], results: Sequence[Results]) -> Results:
 
 
 def _five(top: Labels) -> Labels:
-    """A fold may know fewer than five classes. Repeating its last guess adds no hit."""
+    """Pad to five labels, for a fold that knows fewer. Repeating its last guess adds no hit."""
     return {f: np.pad(some, ((0, 0), (0, 5 - some.shape[1])), "edge") for f, some in top.items()}

@@ -51,17 +51,17 @@ class Summary:
 
     @cached_property
     def results(self) -> Results:
-        """Those of the whole fusion."""
+        """The results of the whole fusion."""
         return self.fusion.results(HOLDOUT).take(self.fusion.held_rows)
 
     @cached_property
     def baseline(self) -> Results:
-        """Those of always answering with the most frequent training classes."""
+        """The results of always answering with the most frequent training classes."""
         return Results.by_frequency(self.fusion.held_out, self.fusion.ensemble().classes)
 
     @cached_property
     def results_without_history(self) -> Results:
-        """Those before the step of history."""
+        """The results of the fusion with history left out."""
         if not self.fusion.history:
             return self.results
         return self.fusion.results(HOLDOUT, with_history=False).take(self.fusion.held_rows)

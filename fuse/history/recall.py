@@ -18,7 +18,7 @@ SHOWN_HALF_LIFE, SHOWN_CLASSES = 1, 3
 
 
 def recognised(chances: ByOutput, classes: Classes) -> Floats:
-    """What a scan's outputs [clip, class] say is shown, as [clip, annotated class] of `classes`.
+    """The probability [clip, annotated class] that each class is shown, from a scan's outputs.
 
     Classes that the recogniser lacks get nothing, and neither does `none`.
     """
@@ -33,7 +33,7 @@ def recognised(chances: ByOutput, classes: Classes) -> Floats:
 def remembered_names(
     recalled: Floats, classes: Classes, space: LabelSpace
 ) -> dict[FieldName, dict[str, float]]:
-    """For each annotated field, the classes most seen of late, with how much."""
+    """For each annotated field, the classes most seen of late, with their shares."""
     names = {}
     for field, span in classes.annotated.spans.items():
         seen = recalled[SHOWN_HALF_LIFE, span]
@@ -46,13 +46,13 @@ def remembered_names(
 
 
 def describe_remembered(names: Mapping[FieldName, Mapping[str, float]]) -> str:
-    """One line of `remembered_names`."""
+    """The result of `remembered_names` as one line of text."""
     fields = ((f"{name} {part:.0%}" for name, part in some.items()) for some in names.values())
     return "; ".join(map(", ".join, fields))
 
 
 class Memory:
-    """Means of what was recognised in a video so far, which fade at each half-life.
+    """Running means of what was recognised in a video so far, one for each half-life.
 
     It takes the same room however long the video is.
     """
@@ -77,13 +77,13 @@ class Memory:
         self._latest_ns = cutoff_ns
 
     def recall(self) -> Floats:
-        """[half-life, class], in the columns of the scores. All zero if nothing was observed."""
+        """The means [half-life, class], in the scores' columns. All zero before any observation."""
         return np.asarray(self._sums / self._weights.clip(min=1))
 
 
 @dataclass(frozen=True)
 class Scan:
-    """What was recognised on the grid of some videos."""
+    """What was recognised at each point of the scan of some videos."""
 
     classes: Classes
     points: Actions
@@ -92,7 +92,7 @@ class Scan:
     """[point, annotated class]. A point that has no clip is NaN."""
 
     def recollections(self, actions: Actions, gap_ns: int) -> Iterator[tuple[Ints, Floats]]:
-        """Some rows of one video at a time, with what is remembered [row, half-life, class].
+        """Yield blocks of one video's rows, with what each row recalls [row, half-life, class].
 
         An action remembers only the scan clips that end at or before its own cut-off.
         """

@@ -16,7 +16,7 @@ SMOOTHING_ACTIONS = 10.0
 PRESENCE_GAIN = 5.0
 
 HistoryWeights = Mapping[FieldName, Floats]
-"""For each field: the weight of the clip's own evidence, and then those of the features."""
+"""For each field: the weight of the clip's own evidence, and then each feature's weight."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,14 @@ class History:
 
     classes: Classes
     log_lifts: Floats
-    """[half-life, earlier annotated class, class]: the log of P(follows it) / prior."""
+    """[half-life, earlier annotated class, class]: log(P(class | earlier class) / P(class))."""
 
     @classmethod
     def learn(cls, classes: Classes, trained: Iterable[Actions], gap_ns: int) -> Self:
-        """Each action counts what went on before its cut-off, faded as the memory fades it."""
+        """Learn the lifts from training labels.
+
+        For each action, count what went on before its cut-off, faded as `Memory` fades it.
+        """
         earlier_spans = classes.annotated.spans
         shape = (sum(classes.sizes), len(HALF_LIVES_NS), sum(classes.annotated.sizes))
         counts = np.zeros(shape, np.float32)
@@ -48,10 +51,10 @@ class History:
         return cls(classes, np.ascontiguousarray(np.log(lifts), np.float32))
 
     def features(self, recalled: Floats) -> Floats:
-        """[feature, row, class], from memories [row, half-life, class].
+        """The features [feature, row, class] of memories [row, half-life, class].
 
-        At each half-life a class has its own presence, against its prior; and, for each annotated
-        field, the mean log lift that it gets from what was seen in that field.
+        At each half-life a class gets one feature for its own presence, relative to its prior. It
+        gets one more for each annotated field: its mean log lift from what was seen in that field.
         """
         recalled = recalled.swapaxes(0, 1)
         kinds = [np.log1p(PRESENCE_GAIN * recalled / self.classes.priors)]
@@ -76,7 +79,10 @@ class History:
 
 
 def _faded_durations(video: Actions, gap_ns: int) -> Floats:
-    """[half-life, action, earlier action]: each one's part of the faded time before a cut-off."""
+    """Each earlier action's share of the faded time before each action's cut-off.
+
+    The shape is [half-life, action, earlier action].
+    """
     cutoffs = (video.start_ns - gap_ns)[:, None]
     ages = [(cutoffs - times).clip(min=0) for times in (video.ends_ns(), video.start_ns)]
     at_end, at_start = (np.exp2(-(age / HALF_LIVES_NS[:, None, None]).astype("f4")) for age in ages)

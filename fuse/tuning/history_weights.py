@@ -1,4 +1,4 @@
-"""Fitting history's weights by the likelihood of held-out labels, and seeing whether they win."""
+"""Fitting history's weights on held-out labels, and testing whether history helps."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -17,7 +17,10 @@ RIDGE, EVENNESS = 1.0, 10.0
 
 
 def _ridge_matrix(count: int) -> Doubles:
-    """The penalty on weights. A feature's are mostly kept alike over the half-lives."""
+    """The quadratic penalty on the weights.
+
+    Above all it keeps each feature's weights alike over the half-lives.
+    """
     half_lives = len(HALF_LIVES_NS)
     from_their_mean = np.eye(half_lives) - 1 / half_lives
     ridge = RIDGE * np.eye(count)
@@ -31,7 +34,10 @@ def hold_contests(
     log_p: Floats,
     folds: HeldOutFolds,
 ) -> dict[FieldName, Contests]:
-    """Each field's contests. Which rivals a row gets depends on no other row's label."""
+    """For each field, the evidence for each held-out row's true class and some rival classes.
+
+    Which rivals a row gets depends on no other row's label.
+    """
     classes, contests = history.classes, dict[FieldName, Contests]()
     rng = np.random.default_rng(0)
     for rows, recalled in recollections:
@@ -54,9 +60,10 @@ def hold_contests(
 
 
 def sample_rivals(log_p: Floats, true: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
-    """Each row's true column and some others, with the log of how many each stands for.
+    """Each row's true column and some rivals, and the log of how many classes each represents.
 
-    This is priority sampling: likely classes are always taken, and an unlikely one counts for more.
+    This is priority sampling: likely classes are always taken, and an unlikely class that is taken
+    stands for many.
     """
     count = min(RIVALS, log_p.shape[1] - 1)
     importance = np.exp(log_p.clip(min=-60) / 2)
@@ -72,11 +79,11 @@ def sample_rivals(log_p: Floats, true: Ints, rng: np.random.Generator) -> tuple[
 class _Fitted(NamedTuple):
     with_history: HistoryWeights
     without: HistoryWeights
-    """The clip's own evidence is rescaled here too, so that history gets no credit for that."""
+    """Weights that only rescale the clip's own evidence, for which history gets no credit."""
 
 
 class HistoryChooser:
-    """History's weights, where they make held-out labels surely likelier."""
+    """Fits history's weights, and tells whether they surely make held-out labels likelier."""
 
     def __init__(self, contests: dict[FieldName, Contests], folds: HeldOutFolds) -> None:
         self._folds = folds
@@ -101,10 +108,10 @@ class HistoryChooser:
         self._validation = CrossValidation(folds, fit, measure)
 
     def fitted(self, without: int) -> HistoryWeights:
-        """The weights fitted on all the folds but one."""
+        """The weights that are fitted on every fold but `without`."""
         return self._validation.fitted(without).with_history
 
     def wins(self, without: int) -> bool:
-        """Whether history wins cross-validation among all the folds but one."""
+        """Whether history wins a cross-validation among every fold but `without`."""
         rows, gains = self._folds.of_row != without, self._validation.gains(without)
         return bool(rows.any() and self._folds.sure_gains(gains[None], rows)[0] > 0)

@@ -11,7 +11,10 @@ NEWTON_STEPS = 20
 
 
 class Contests(NamedTuple):
-    """For each row, its true class and then some rivals, which stand for all the other classes."""
+    """The data of a sampled softmax: for each row, its true class and then some rivals.
+
+    The rivals stand for all the other classes.
+    """
 
     evidence: Floats
     """[row, class, 1 + feature]: the clip's own log probability, and further features."""
@@ -20,14 +23,18 @@ class Contests(NamedTuple):
     is_usable: Mask
 
     def log_likelihoods(self, weights: Floats, rows: Ints) -> Doubles:
-        """Of each row's true class. Fewer weights than features leave the others out."""
+        """The log-likelihood of each row's true class.
+
+        Features that have no weight are left out.
+        """
         scores = self.evidence[rows, :, : len(weights)] @ weights + self.offsets[rows]
         return np.asarray(np.log(softmax(scores)[:, 0].clip(min=1e-30)) * self.is_usable[rows])
 
     def fit(self, rows: Mask, ridge: Doubles) -> Floats:
         """The likeliest weights, by Newton's method, for as many features as `ridge` has rows.
 
-        That matrix draws them a little towards the clip's own evidence alone.
+        `ridge` is a quadratic penalty. It draws the weights a little towards using only the clip's
+        own evidence.
         """
         rows, count = rows & self.is_usable, len(ridge)
         evidence, offsets = self.evidence[rows, :, :count], self.offsets[rows]

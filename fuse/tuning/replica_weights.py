@@ -17,11 +17,11 @@ ITERATIONS = 30
 
 
 class WeightChooser:
-    """Fitted weights for the fields in which they win cross-validation.
+    """Fits the replicas' weights, and keeps them for the fields where they win.
 
-    They must make the labels likelier, which is quick to judge, and then also rank them better,
-    which takes another pass over every score. `log_p` are the held-out log probabilities under the
-    given weights.
+    To win, the weights must make the labels likelier, which is quick to judge. They must then also
+    rank the labels better, which takes another pass over every score. `log_p` are the held-out log
+    probabilities under the given weights.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class WeightChooser:
         self._by_likelihood = CrossValidation(folds, self._fit, self._likelihood_gains)
 
     def choose(self, without: int) -> dict[FieldName, Floats]:
-        """The replicas' weights in the fields where they are fitted, by all the folds but one."""
+        """The weights fitted on every fold but `without`, for the fields where they win."""
         folds, chosen = self._folds, {}
         rows = folds.of_row != without
         are_likelier = folds.sure_gains(self._by_likelihood.gains(without), rows) > 0
@@ -90,7 +90,7 @@ class WeightChooser:
 
 
 def likelihoods(ensemble: Ensemble, actions: Actions) -> dict[FieldName, Floats]:
-    """[replica, row]: the probability that each one's last epoch gives to the true class, or 0."""
+    """The probability [replica, row] of the true class, by each replica's last epoch, or 0."""
     shape = (len(ensemble.converged), len(actions))
     found = {field: np.zeros(shape, np.float32) for field in ensemble.classes.fields}
     labels, everyone = actions.labels, np.arange(len(actions))
@@ -109,11 +109,11 @@ def likelihoods(ensemble: Ensemble, actions: Actions) -> dict[FieldName, Floats]
 
 
 def likeliest_weights(likelihood: Floats, start: Floats) -> Floats:
-    """Expectation-maximisation, which keeps weights non-negative and summing to one.
+    """The likeliest weights, by expectation-maximisation. They are non-negative and sum to one.
 
     Stopping early leaves them near the start wherever the evidence is weak. Rows count alike:
-    weighing them as MT5R does would favour a member that knows nothing, since it is never far
-    wrong on rare classes.
+    weighing them as MT5R does would favour a member that knows nothing, since such a member is
+    never far wrong on rare classes.
     """
     evidence = likelihood[:, start @ likelihood > LEAST_MASS].astype(np.float64)
     weights = start.astype(np.float64)

@@ -28,7 +28,7 @@ MIXES = (0.0, 0.25, 0.5, 0.75)
 
 
 class Remembered(NamedTuple):
-    """History, and what each of some actions remembers."""
+    """A `History`, and a function that gives what each held-out action recalls."""
 
     history: History
     recollections: Callable[[], Iterable[tuple[Ints, Floats]]]
@@ -36,12 +36,12 @@ class Remembered(NamedTuple):
 
 @dataclass(frozen=True)
 class Fit:
-    """Settings that leave nothing to fit."""
+    """The result of fitting: fusion settings with every number filled in."""
 
     settings: FusionSettings
-    """Fitted on all the held-out videos, for any other video."""
+    """The settings fitted on all the held-out videos. They are used for every other video."""
     out_of_fold: dict[str, FusionSettings]
-    """For each held-out video, settings that have not seen it."""
+    """For each held-out video, settings that were fitted without it."""
 
 
 def fit_fusion(
@@ -51,7 +51,10 @@ def fit_fusion(
     fused: Floats,
     remembered: Remembered | None = None,
 ) -> Fit:
-    """`fused` are the held-out scores under the given weights."""
+    """Fit whatever the settings leave open.
+
+    `fused` are the held-out scores under the given weights.
+    """
     classes = ensemble.classes
     start = starting_balances(settings, classes)
     if not len(held_out):
@@ -87,7 +90,7 @@ def fit_fusion(
 
 
 class _BalanceChooser:
-    """The power and the mix of each field: the starting ones, unless others surely gain."""
+    """Chooses each field's power and mix. The starting values stay unless others surely gain."""
 
     def __init__(
         self, settings: FusionSettings, classes: Classes, folds: HeldOutFolds, log_p: Floats
@@ -114,7 +117,7 @@ class _BalanceChooser:
 
 
 def _candidates(field: FieldName, settings: FusionSettings, classes: Classes) -> list[Balance]:
-    """The starting point, and then the others by their distance from it, which settles ties."""
+    """The balances to try: the starting balance, then the rest, nearest first to settle ties."""
     start = starting_balances(settings, classes)[field]
     powers = (start.power,) if field in settings.prior_power else POWERS
     mixes = MIXES if is_pair(field, classes) and settings.action_mix is None else (start.mix,)
@@ -128,7 +131,10 @@ def _filled(
     history: HistoryWeights,
     balances: Balances,
 ) -> FusionSettings:
-    """Uniform weights stay unstated, so that the settings suit a run of any size."""
+    """The settings with the fitted numbers filled in.
+
+    Uniform weights stay unstated, so that the settings suit a run of any size.
+    """
     values = settings.model_dump()
     values["fit_weights"] = False
     values["replica_weights"] |= {field: weights.tolist() for field, weights in fitted.items()}

@@ -16,6 +16,7 @@ from tapjepa.fuse.balance import Balance, Balancer, is_pair, recall_weight
 FOLDS = 5
 STANDARD_ERRORS = 1.5
 NO_FOLD = -1
+"""As the fold to leave out, this leaves out none."""
 
 Numbers = TypeVar("Numbers")
 
@@ -35,9 +36,10 @@ class HeldOutFolds:
 
     @classmethod
     def of(cls, actions: Actions, classes: Classes) -> Self:
-        """Rows are weighed as in a set of test size.
+        """Deal the videos of held-out actions into folds.
 
-        In the hold-out itself most classes occur once, which would understate the rare ones.
+        Rows are weighed as in a set of test size. In the hold-out itself most classes occur once,
+        which would understate the rare classes.
         """
         columns = {field: classes.columns(field, some) for field, some in actions.labels.items()}
         weights = {
@@ -51,13 +53,13 @@ class HeldOutFolds:
 
     @property
     def count(self) -> int:
-        """Five, unless there are fewer videos."""
+        """The number of folds: five, unless there are fewer videos."""
         return int(self.of_row.max()) + 1
 
     def hits(
         self, log_p: Floats, rows: Ints | slice, candidates: Mapping[FieldName, Sequence[Balance]]
     ) -> dict[FieldName, Mask]:
-        """For each field, [candidate, row]: whether the label is in the top 5, ties against it."""
+        """For each field, whether the label is in the top 5 [candidate, row]. It loses ties."""
         hits = {}
         for field, balances in candidates.items():
             has_parts = is_pair(field, self.balancer.classes)
@@ -76,7 +78,8 @@ class HeldOutFolds:
         videos = np.unique(self.videos[rows], return_inverse=True)[1]
         by_video = np.stack([np.bincount(videos, gain) for gain in gains])
         centred = by_video - by_video.mean(axis=1, keepdims=True)
-        # Few videos understate the noise, so it is never taken below that of independent rows.
+        # Few videos understate the noise, so the variance is never taken below that of independent
+        # rows.
         variance = np.maximum(np.square(centred).sum(axis=1), np.square(gains).sum(axis=1))
         return np.asarray(gains.sum(axis=1) - STANDARD_ERRORS * np.sqrt(variance + extra_variance))
 
@@ -95,7 +98,7 @@ class CrossValidation(Generic[Numbers]):
     """Numbers fitted without each fold, and what they gain on rows that they were not fitted on.
 
     To decide for one fold whether fitting pays, the other folds are cross-validated among
-    themselves. So nothing that is chosen for a fold has seen its labels, even indirectly.
+    themselves. So nothing that is chosen for a fold has seen that fold's labels, even indirectly.
     `measure` gives the gains [set of numbers, ..., row] of several sets on some rows.
     """
 
@@ -134,5 +137,5 @@ class CrossValidation(Generic[Numbers]):
         return self._fit_without(frozenset(without) - {NO_FOLD})
 
     def gains(self, without: int) -> Doubles:
-        """[..., row]: each row's gain from numbers fitted on neither its fold nor this one."""
+        """Each row's gain [..., row] from numbers fitted on neither its own fold nor `without`."""
         return self._gains.get(without, np.zeros_like(self._gains[NO_FOLD]))

@@ -57,9 +57,9 @@ class QueryBlock(nn.Module):
 
 
 def weighted_means(tokens: Tensor, queries: Tensor) -> Tensor:
-    """Tokens [B, N, D] are normalised, and averaged by each query's [Q, D] attention: [B, Q, D].
+    """Normalise tokens [B, N, D], and average them by each query's [Q, D] attention: [B, Q, D].
 
-    No weight is used but the queries, which may therefore be those of several probes.
+    The queries are the only weights that are used, so they may come from several probes.
     """
     standard = F.layer_norm(tokens, tokens.shape[-1:], eps=EPSILON)
     if torch.is_autocast_enabled(tokens.device.type):
@@ -90,7 +90,7 @@ class AttentiveProbe(nn.Module):
         return self.from_means(weighted_means(x, self.folded_queries()))
 
     def folded_queries(self) -> Tensor:
-        """Those of the last block."""
+        """The folded queries of the last block."""
         return self.query_block.folded_queries()
 
     def from_means(self, means: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class AttentiveProbe(nn.Module):
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator, first_bias: Tensor) -> None:
-        """As Meta does, except that the classifiers start at the biases [class] that are given."""
+        """Initialise as Meta does, except that the classifiers start at `first_bias` [class]."""
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
                 # Meta truncates at 100 deviations, which no draw reaches.

@@ -32,9 +32,9 @@ NARROWEST_MIXED_ON_CPU = 128
 
 
 class ProbeRunner:
-    """What training, scoring and prediction share: the probes' kind, input and precision.
+    """Builds, saves, loads and runs a run's probes, in training, scoring and prediction.
 
-    `untrusted` are the folders from which a probe of one's own may not be imported.
+    `untrusted` are the folders from which a user's own probe may not be imported.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ProbeRunner:
         return bool(self.own_class or self.shape.recipe.probe.dropout)
 
     def new_probe(self, seed: int) -> nn.Module:
-        """A probe on the device, with its first weights."""
+        """A probe on the device, with its initial weights."""
         if self.own_class:
             return self._own_probe(self.own_class, seed).to(self.device)
         probe = self._blank_probe(torch.device("cpu"))
@@ -102,7 +102,7 @@ class ProbeRunner:
         return np.concatenate([bias, self.shape.outputs.scan_bias()])
 
     def probe_bytes(self, probe: nn.Module) -> bytes:
-        """A probe as a safetensors file: ours in fp16, and one's own exactly as it is."""
+        """A probe as a safetensors file: ours in fp16, and a user's own exactly as it is."""
         dtype = None if self.own_class else torch.float16
         state = probe.state_dict()
         return safetensors.torch.save(
@@ -123,7 +123,7 @@ class ProbeRunner:
 
     @property
     def device_bytes(self) -> int:
-        """The total, not what is free, so that a resumed run makes the same choices."""
+        """The device's total memory. Free memory varies, and a resumed run must choose alike."""
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         return memory_bytes()
@@ -155,7 +155,7 @@ class ProbeRunner:
     def tokens(self, records: Tensor, kept: Tensor | None = None) -> Tensor:
         """Records as bytes [B, bytes] give the tokens [B, N, D] that a probe sees.
 
-        Under token dropout, `kept` [B, N] says which those are.
+        Under token dropout, `kept` [B, N] says which tokens are kept.
         """
         tokens, seen = pool(decode(records, self.shape.stored), self.shape.pooled), self.shape.seen
         tokens = tokens[:, seen.start : seen.stop].contiguous()
@@ -166,9 +166,10 @@ class ProbeRunner:
     def shared_means(
         self, probes: Sequence[nn.Module], records: Tensor, kept: Tensor | None = None
     ) -> list[Tensor]:
-        """What each probe's queries make of the tokens, where `shape.shares_attention`.
+        """Each probe's attention-weighted means of the tokens. Needs `shape.shares_attention`.
 
-        The tokens are decoded and normalised once, and meet all the probes' queries in one product.
+        The tokens are decoded and normalised once, and multiplied with all the probes' queries in
+        one product.
         """
         # Replicas that were begun on different machines may have whitenings that differ.
         groups: dict[int, list[OurProbe]] = defaultdict(list)
@@ -196,7 +197,7 @@ class ProbeRunner:
         return torch.cat(means)
 
     def logits_from_means(self, probe: nn.Module, means: Tensor) -> Tensor:
-        """The rest of a probe, after `shared_means`."""
+        """A probe's logits, from its result of `shared_means`."""
         return self._composed(cast(OurProbe, probe).from_means(means))
 
     def logits(self, probe: nn.Module, tokens: Tensor, recompute: bool = False) -> Tensor:
@@ -221,7 +222,7 @@ class ProbeRunner:
 
     @torch.no_grad()
     def score(self, probes: Sequence[nn.Module], records: Tensor, clips_at_once: int) -> Tensor:
-        """fp16 logits [probe, clip, class], on the device. Tokens are decoded once for all."""
+        """The fp16 logits [probe, clip, class], on the device. All probes share one decoding."""
         parts, probes = [], [probe.eval() for probe in probes]
         with fastest_attention(), self.autocast():
             for some in records.split(clips_at_once):
@@ -235,12 +236,15 @@ class ProbeRunner:
         return torch.cat(parts, dim=1)
 
     def private_tokens(self, tokens: Tensor) -> Tensor:
-        """Tokens that a probe may change in place, as one's own might."""
+        """Tokens that a probe may change in place: a copy, if the probe is a user's own."""
         return tokens.clone() if self.own_class else tokens
 
 
 def average_probes(paths: Sequence[Path], out: Path) -> None:
-    """Write the mean of some saved probes. Whole numbers, such as counters, are the last one's."""
+    """Write the mean of some saved probes.
+
+    Integer tensors, such as counters, are copied from the last probe.
+    """
     last = safetensors.torch.load_file(paths[-1])
     sums = {name: t.double() for name, t in last.items() if t.is_floating_point()}
     for path in paths[:-1]:

@@ -27,7 +27,7 @@ class MicroBatch(NamedTuple):
     recompute: bool = False
 
     def at_most(self, clips: int) -> "MicroBatch":
-        """The same, with no more than this many clips, and no fewer than one."""
+        """This micro-batch, limited to `clips` clips but never below one."""
         return MicroBatch(max(1, min(self.clips, clips)), self.recompute)
 
     def smaller(self) -> "MicroBatch":
@@ -68,7 +68,7 @@ class Budget(NamedTuple):
         return math.ceil(needed / USABLE_FRACTION)
 
     def turns(self, replicas: list[int], device_bytes: int) -> list[list[int]]:
-        """The replicas in as few groups as fit, and of even sizes. Each reads the store anew."""
+        """Split replicas into the fewest even groups that fit. Each group reads the store anew."""
         if self.fixed_bytes(1) > USABLE_FRACTION * device_bytes:
             raise TapJepaError(
                 f"One replica needs {format_bytes(self.fixed_bytes(1))}, and the device has "
@@ -79,12 +79,15 @@ class Budget(NamedTuple):
         return [replicas[first::count] for first in range(count)]
 
     def micro_batch(self, replicas: int, tokens: int, device_bytes: int) -> MicroBatch:
-        """The largest power of two that fits. Blocks are recomputed only if one clip would not."""
+        """The largest micro-batch that fits, as a power of two.
+
+        Blocks are recomputed only if even one clip would not fit otherwise.
+        """
         room = USABLE_FRACTION * device_bytes - self.fixed_bytes(replicas)
         clips = int(room // self.clip_bytes(tokens))
         return MicroBatch(_power_of_two_at_most(max(1, clips)), recompute=clips < 1)
 
 
 def _power_of_two_at_most(number: int) -> int:
-    """For a number from 1."""
+    """The largest power of two that does not exceed a positive number."""
     return 1 << (number.bit_length() - 1)

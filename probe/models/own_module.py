@@ -17,7 +17,8 @@ _NAME = re.compile(r"((?:[A-Za-z]\w*\.)*[A-Za-z]\w*):([A-Za-z]\w*)")
 def import_probe_class(name: str, untrusted: Sequence[Path]) -> type[nn.Module]:
     """The `nn.Module` subclass of a name like `package.module:Class`.
 
-    Nothing is imported from the untrusted folders: those of the run or the model that names it.
+    Nothing is imported from the untrusted folders, which hold the run or the model that names the
+    class.
     """
     if not (match := _NAME.fullmatch(name)):
         raise TapJepaError(f"probe.module must be like package.module:Class, not {name!r}.")

@@ -13,7 +13,7 @@ MLP_RATIO = 4
 
 
 def probe_width(settings: ProbeSettings, token_width: int) -> int:
-    """The width at which a probe works. `auto` has been replaced by the time that one is made."""
+    """The width at which a probe works. `sized` replaces `auto` before any probe is built."""
     width = token_width if settings.width == "auto" else settings.width or token_width
     if settings.kind == "simple":
         return min(width, token_width)
@@ -54,7 +54,7 @@ class ProbeShape:
 
     @cached_property
     def seen(self) -> range:
-        """Which of those tokens the probe sees."""
+        """Which of the pooled tokens the probe sees."""
         first_predicted, count = self.pooled.encoder_tokens, self.pooled.tokens
         choices = {
             "both": range(count),
@@ -65,12 +65,12 @@ class ProbeShape:
 
     @property
     def kept_tokens(self) -> int:
-        """How many of those a training clip keeps, under token dropout."""
+        """How many of the seen tokens a training clip keeps, under token dropout."""
         return max(1, round(len(self.seen) * (1 - self.recipe.train.token_dropout)))
 
     @property
     def width(self) -> int:
-        """The width of the probe; for one's own, that of the tokens."""
+        """The width of the probe. For a user's own probe, this is the width of the tokens."""
         if self.recipe.probe.module:
             return self.stored.width
         return probe_width(self.recipe.probe, self.stored.width)
@@ -104,9 +104,10 @@ class ProbeShape:
 
     @property
     def training_flops(self) -> float:
-        """One probe's products to train on one clip: a forward pass, and two backward.
+        """The FLOPs to train one probe on one clip: three times those of a forward pass.
 
-        The tokens need no gradient, which spares the first layer one of those.
+        The backward pass takes two products for each forward product. The first layer needs only
+        one, because the tokens need no gradient.
         """
         tokens, token_width, settings = self.kept_tokens, self.stored.width, self.recipe.probe
         spared = 0
@@ -119,11 +120,11 @@ class ProbeShape:
         return 3 * self.forward_flops(tokens) - spared
 
     def shared_flops(self, tokens: int) -> float:
-        """The products on one clip that serve all the replicas: those of the whitening."""
+        """The FLOPs of whitening one clip, which is done once for all the replicas."""
         return 2 * tokens * self.stored.width * self.width if self.is_simple else 0
 
     def forward_flops(self, tokens: int) -> float:
-        """One probe's products on one clip of this many tokens."""
+        """The FLOPs of one probe's forward pass on one clip of this many tokens."""
         width, token_width, settings = self.width, self.stored.width, self.recipe.probe
         if self.is_simple:
             return 2 * settings.heads * width * (2 * tokens * len(self.sizes) + sum(self.sizes))

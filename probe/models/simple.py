@@ -18,7 +18,7 @@ SMALLEST_VARIANCE = 0.01
 
 
 class Whitening(nn.Module):
-    """Standardises tokens, projects them on their principal components and half whitens those.
+    """Standardises tokens, projects them on principal components, and half whitens the result.
 
     It is fitted without labels, and is not trained.
     """
@@ -32,7 +32,7 @@ class Whitening(nn.Module):
         self.register_buffer("matrix", torch.eye(token_width, width))
 
     def fit(self, tokens: Tensor) -> None:
-        """From a sample of tokens [N, D]."""
+        """Fit the mean and the projection on a sample of tokens [N, D]."""
         mean = tokens.mean(0)
         centred = tokens - mean
         covariance = (centred.T @ centred).cpu().double() / len(tokens)
@@ -50,7 +50,7 @@ class Whitening(nn.Module):
 
     @cached_property
     def identity(self) -> int:
-        """Equal for whitenings that are the same. It may be asked for only once they are final."""
+        """A checksum that equal whitenings share. It is cached, so ask only after fitting."""
         return checksum(torch.vstack([self.mean, self.matrix.T]).cpu().numpy().tobytes())
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class SimpleProbe(nn.Module):
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator, first_bias: Tensor) -> None:
-        """The classifiers start with the biases [class] that are given, and nothing else."""
+        """Draw the queries, and start the classifiers at zero weights and `first_bias` [class]."""
         self.whitening = Whitening(*self.whitening.matrix.shape)
         self.queries.normal_(0, QUERY_DEVIATION, generator=generator)
         for classifier, bias in zip(self.classifiers, first_bias.split(self.sizes), strict=True):

@@ -20,7 +20,7 @@ SAMPLED_ACTIONS = 512
 STEPS_TO_SETTLE = 8
 """Adam's first steps move every weight by the full rate, which may well raise the loss."""
 MOST_SKIPS_IN_A_ROW = 30
-"""Enough for the loss scale to fall from its largest value to far below one."""
+"""Enough skipped steps for the loss scale to fall from its largest value to far below one."""
 LEARNT_NOTHING_ADVICE = (
     "Check the labels and their times in `tapjepa report`. Then try `--recipe fast`, whose probes "
     "suit few actions; more train.epochs; or a shorter clip.gap. `tapjepa pilot` tells whether "
@@ -29,14 +29,14 @@ LEARNT_NOTHING_ADVICE = (
 
 
 class UntrainedLosses(NamedTuple):
-    """The loss of a clip for probes that know nothing."""
+    """The mean loss of a clip under two untrained probes, against which divergence is judged."""
 
     at_zero_logits: float
     at_first_bias: float
 
     @classmethod
     def of(cls, stepper: Stepper, schedule: Schedule) -> Self:
-        """Measured on a sample of the training labels."""
+        """Measure the two losses on a sample of the training labels."""
         runner, targets = stepper.runner, schedule.targets(1)
         clips = [clip for batch in schedule.batches(1) for clip in batch][:SAMPLED_ACTIONS]
         sample = torch.from_numpy(targets[[clip.row for clip in clips]])
@@ -57,7 +57,7 @@ class UntrainedLosses(NamedTuple):
             return "its gradients are not finite"
         if epoch_loss > 10 * self.at_zero_logits:
             return "its loss is ten times that of all-zero logits"
-        # A first batch of only frequent classes has a low loss by luck, which must not count.
+        # If the first batch happened to be easy, the loss of an untrained probe takes its place.
         first_loss = max(mean_loss(steps[:1]), self.at_first_bias, key=np.nan_to_num)
         if is_last and len(steps) >= STEPS_TO_SETTLE and epoch_loss > 2 * first_loss:
             return "its loss ended at over twice its first step's"
@@ -71,7 +71,11 @@ def mean_loss(steps: Sequence[StepEntry]) -> float:
 
 
 def learnt_nothing_note(runs: Sequence[Run], replicas: Sequence[Collection[int]]) -> str | None:
-    """For a run or its folds, by the last epoch's action top-1 of these replicas of each."""
+    """A warning for the user, if a run does not surely beat the frequency baseline.
+
+    `runs` is one run or its folds, and `replicas` are the replicas to judge in each. The measure is
+    the last epoch's held-out action top-1.
+    """
     ours: list[np.ndarray] = []
     baseline: list[np.ndarray] = []
     videos: list[str] = []

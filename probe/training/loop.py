@@ -1,4 +1,4 @@
-"""The epochs of one turn: stream, step, score, save."""
+"""The training loop of the replicas that share a device: stream, step, score, save."""
 
 import time
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def _fit_whitening(self) -> None:
-        """On a sample of the clips that the last epoch trains on. A saved state has its own."""
+        """Fit the whitening on a sample of the last epoch's clips. Resuming then overwrites it."""
         runner, rng = self.stepper.runner, np.random.default_rng(0)
         shuffled = [clip for batch in self.schedule.batches(self.epochs) for clip in batch]
         clips = shuffled[: max(WHITENING_CLIPS, WHITENING_TOKENS // len(runner.shape.seen))]
@@ -65,12 +65,13 @@ class Loop:
             other.load_state_dict(first.state_dict())
 
     def train(self) -> None:
-        """Go on until every replica has finished or diverged."""
+        """Train until every replica has finished or diverged."""
         done = min(replica.steps for replica in self.replicas)
         total, shown = self.schedule.steps_until(self.epochs), self.team.number == 0
         with progress("Training", total, "step", done, shown and self.team.is_leader) as self._bar:
             for epoch in range(1, self.epochs + 1):
-                # A crash between two replicas' saves leaves one ahead. It sits out until level.
+                # A crash between two replicas' saves leaves one replica ahead. That replica waits
+                # until the others catch up.
                 if behind := [r for r in self.replicas if len(r.epoch_log) < epoch]:
                     started, waited = time.perf_counter(), self.scorer.stream.waited_seconds
                     self._train_epoch(epoch, behind)
@@ -126,7 +127,7 @@ class Loop:
             say(_summary(going, self.epochs))
 
     def _record_epoch(self, replica: Replica, scores: dict[Part, Logits]) -> bool:
-        """Write what an epoch gave. False if the replica has diverged."""
+        """Write an epoch's probe, scores and logs. Return False if the replica has diverged."""
         folder, entry = self.folders[replica.number], replica.epoch_log[-1]
         epoch, is_last = entry.epoch, entry.epoch == self.epochs
         fault = self.untrained_losses.fault(replica.step_log, entry.loss or 0.0, is_last)
@@ -169,7 +170,7 @@ class Loop:
 
 
 def _summary(replicas: list[Replica], epochs: int) -> str:
-    """One line with the means over some replicas of their latest epoch's figures."""
+    """One line with the latest epoch's figures, averaged over some replicas."""
     entries = [replica.epoch_log[-1] for replica in replicas]
     numbers = ",".join(str(replica.number) for replica in replicas)
     loss = np.mean([entry.loss or 0.0 for entry in entries])

@@ -23,7 +23,7 @@ class LossScale:
         self.good_steps = torch.zeros((), device=device)
 
     def update(self, is_finite: Tensor) -> None:
-        """Halve after an overflow, and double after a long stretch without one."""
+        """Halve the factor after an overflow, and double it after a long stretch with none."""
         self.good_steps = (self.good_steps + 1) * is_finite
         is_due = self.good_steps >= STEPS_BEFORE_DOUBLING
         self.good_steps = self.good_steps * ~is_due
@@ -61,13 +61,13 @@ class Replica:
         self._unread: list[tuple[float, Tensor]] = []
 
     def seed(self, *purpose: int) -> int:
-        """A seed of this replica's own. With no purpose, that of its first weights."""
+        """A seed for this replica and a purpose; with no purpose, for its initial weights."""
         sequence = np.random.SeedSequence([self.settings.seed, self.number], spawn_key=purpose)
         return int(sequence.generate_state(1)[0])
 
     @property
     def steps(self) -> int:
-        """How many steps it has taken or skipped."""
+        """How many steps the replica has taken or skipped."""
         return len(self.step_log) + len(self._unread)
 
     def update(self, rate_factor: float) -> None:
@@ -97,7 +97,7 @@ class Replica:
         self._unread.clear()
 
     def save(self, folder: ReplicaFolder) -> None:
-        """Write all that it takes to resume, and the logs."""
+        """Write the checkpoint from which training resumes, and the logs."""
         self.read_losses()
         state: dict[str, Any] = {
             "probe": self.probe.state_dict(),
@@ -121,7 +121,7 @@ class Replica:
         folder.write_log(EpochEntry, self.epoch_log)
 
     def resume(self, folder: ReplicaFolder) -> None:
-        """Go on from the saved state, if there is one."""
+        """Load the checkpoint, if there is one."""
         if not folder.state_path.exists():
             return
         folder.require_intact_state()

@@ -59,7 +59,7 @@ def train_probes(work: Work, name: str, sets: Sequence[str], options: Options) -
     device = choose_device(options.device)
     trainers = [_Trainer.of(run, store, device, options) for run in runs]
     say(f"Training on {describe_device(device)} in {trainers[0].runner.precision}.")
-    # Whole folds are dealt out where every process can get one.
+    # If there are enough folds for every process to get one, each process trains whole folds alone.
     deals_folds = 1 < rank.total <= len(runs)
     for trainer in trainers:
         trainer.require_ready(numbers, Rank() if deals_folds else rank)
@@ -106,7 +106,7 @@ def _conclude(runs: list[Run], numbers: list[int], did_work: bool) -> list[Run]:
 
 @dataclass
 class _Trainer:
-    """What every process of a training job knows."""
+    """Trains and scores one run or fold. Every process of a job builds the same trainers."""
 
     run: Run
     store: TokenStore
@@ -118,7 +118,7 @@ class _Trainer:
 
     @classmethod
     def of(cls, run: Run, store: TokenStore, device: torch.device, options: Options) -> Self:
-        """Nothing is written."""
+        """Prepare to train a run, without writing anything."""
         shape = ProbeShape(run.recipe, store.layout, run.classes)
         runner = ProbeRunner(shape, device, [run.work.root])
         listener = TensorBoardLogs() if options.tensorboard else None
@@ -214,7 +214,7 @@ class _Trainer:
         return sum(map(len, [self.schedule.all_clips, *self.scored.values()]))
 
     def _batch_clips(self, team: Team) -> int:
-        """This process's part of a batch."""
+        """How many clips of each batch this process takes."""
         # A tiny grid may come several times in one batch.
         most = math.inf if self.schedule.grid_clips else self._clip_count
         return math.ceil(min(self.schedule.batch_clips, most) / team.size)

@@ -19,9 +19,10 @@ from tapjepa.probe.training.schedule import epoch_views
 
 
 def asked_settings(recipe_name: str | None, sets: Iterable[str]) -> dict[str, Any]:
-    """A recipe's settings for probes, training and fusion; then `--set`.
+    """The settings that a command asks for: a recipe's probe, train and fusion; then `--set`.
 
-    What is held out, and fusion settings that do not shape training, count only if it states them.
+    The recipe's hold-out settings, and its fusion settings that do not shape training, count only
+    if its file states them.
     """
     asked: dict[str, Any] = {}
     if recipe_name:
@@ -32,7 +33,7 @@ def asked_settings(recipe_name: str | None, sets: Iterable[str]) -> dict[str, An
             if is_stated or not is_kept or key == "fusion.last_fraction":
                 asked[key] = value
     asked |= parse_sets(sets)
-    # One way of dividing people replaces the other.
+    # One way of dividing people (folds, or named participants) replaces the other.
     if asked.get("train.folds") or asked.get("train.holdout_participants"):
         asked = {"train.folds": 0, "train.holdout_participants": []} | asked
     return asked
@@ -41,8 +42,8 @@ def asked_settings(recipe_name: str | None, sets: Iterable[str]) -> dict[str, An
 def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, Any]) -> list[Run]:
     """The run of this name, or its folds.
 
-    A run that exists goes on with its own settings, and a new one takes the work folder's. What is
-    asked for may repeat the settings of a run that exists, and may change its fusion.
+    An existing run goes on with its own settings, and a new run takes the work folder's. For an
+    existing run, `asked` may repeat its settings, and may change only its fusion.
     """
     folder = work.run_folder(name)
     old = [Run.open(work, f) for f in fold_folders(folder) or [folder] if Run.exists(f)]
@@ -80,7 +81,7 @@ def runs_to_train(work: Work, store: TokenStore, name: str, asked: Mapping[str, 
 
 
 def _require_test_scores(name: str, runs: list[Run], recipe: Recipe) -> None:
-    """A run that scores only its fused epochs cannot come to fuse one that it has passed over."""
+    """Refuse to start fusing an epoch whose test scores and probes the run did not keep."""
     first = recipe.test_epochs.start
     replicas = [run.replica(n) for run in runs for n in range(recipe.probe.replicas)]
     if first < runs[0].recipe.test_epochs.start and any(
@@ -94,7 +95,7 @@ def _require_test_scores(name: str, runs: list[Run], recipe: Recipe) -> None:
 
 
 def own_settings_note(run: Run, asked: Mapping[str, Any]) -> str | None:
-    """What to tell someone who may expect the work folder's settings, where the run's differ."""
+    """A note for the user, if a run's own settings differ from the work folder's."""
     own = lineage.probe_settings(run.recipe)
     folders = lineage.probe_settings(run.work.recipe)
     kept = [f"{k}={v}" for k, v in own.items() if folders[k] not in (v, "auto") and k not in asked]

@@ -23,7 +23,7 @@ GRID_PASSES, MOST_GRID_CLIPS_AN_ACTION = 4, 8
 
 
 def epoch_views(recipe: Recipe, epochs: int) -> list[View]:
-    """The view of each epoch. The plain ones are spread evenly, and the draws take turns."""
+    """The view of each epoch. Plain epochs are spread evenly, and the draws take turns."""
     if not recipe.cache.draws:
         return [EVALUATION] * epochs
     plain = Fraction(str(recipe.train.plain_epochs)) if recipe.cache.plain else 0
@@ -37,13 +37,16 @@ def epoch_views(recipe: Recipe, epochs: int) -> list[View]:
 
 
 def grid_clips_an_action(recipe: Recipe, actions: int, points: int) -> int:
-    """How many clips of the grid join each action in a batch: enough for a few passes over it."""
+    """How many clips of the scan's grid join each action in a batch.
+
+    The number is enough for training to pass over the grid a few times.
+    """
     wanted = math.ceil(GRID_PASSES * points / max(1, recipe.train.epoch_count * actions))
     return min(wanted, MOST_GRID_CLIPS_AN_ACTION)
 
 
 class Schedule:
-    """The batches of a run's epochs, which count from 1. A clip's row is that of its targets."""
+    """The batches of a run's epochs, which count from 1. `clip.row` indexes `targets`."""
 
     def __init__(self, run: Run, store: TokenStore) -> None:
         self.run, self.settings = run, run.recipe.train
@@ -64,7 +67,7 @@ class Schedule:
 
     @property
     def batch_clips(self) -> int:
-        """The clips of a whole batch, with those of the grid."""
+        """The number of clips in a whole batch, counting the grid's clips."""
         return self.settings.batch_size * (1 + self._grid_ratio)
 
     def steps_until(self, epoch: int) -> int:
@@ -92,7 +95,7 @@ class Schedule:
             yield from (self.grid_clips[place] for place in order.tolist())
 
     def targets(self, epoch: int) -> Ints:
-        """[row, output]: the true class, or UNKNOWN. For `start` it counts across the fields."""
+        """The true classes [row, output], or UNKNOWN. A `start` column counts across the fields."""
         run = self.run
         targets = run.outputs.no_targets(len(run.trained))
         starts = run.classes.true_columns(run.trained.labels).T
@@ -132,7 +135,8 @@ def actions_seen(
 ) -> Ints:
     """For each action's clip, the row of an action that overlaps it, or UNKNOWN.
 
-    Where several do, each is drawn in proportion to its time in the clip.
+    If several actions overlap the clip, one is drawn, with odds in proportion to its time in the
+    clip.
     """
     chosen, draws = np.full(len(actions), UNKNOWN), rng.random(len(actions))
     for rows in actions.rows_by_video().values():
@@ -146,7 +150,7 @@ def actions_seen(
 
 
 def tokens_to_keep(shape: ProbeShape, clips: list[ClipId], epoch: int) -> Ints | None:
-    """Indices [clip, kept] under token dropout, which follow the clip and not the process."""
+    """The indices [clip, kept] that token dropout keeps, seeded by the clip and the epoch."""
     seen, size = len(shape.seen), shape.kept_tokens
     if size == seen:
         return None
@@ -156,7 +160,7 @@ def tokens_to_keep(shape: ProbeShape, clips: list[ClipId], epoch: int) -> Ints |
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:
-    """A linear warm-up, then a cosine decay to zero. Steps count from 0."""
+    """The factor on the peak rate at a step, from 0: a linear warm-up, then a cosine to zero."""
     rising = math.ceil(warmup * steps)
     if step < rising:
         return (step + 1) / rising

@@ -26,7 +26,7 @@ ScoredClips = dict[Part, list[ClipId]]
 
 
 def scored_clips(run: Run, store: TokenStore) -> ScoredClips:
-    """All that a run scores. That includes any other gap for which the store has every clip."""
+    """The clips of each part that a run scores, with any extra gap that is fully stored."""
     clips = {part: run.clips_of(part, store) for part in run.parts}
     for view in sorted({view for _, view in store.arrays() if view.kind == "gap"}):
         found = run.clips_of(Part("holdout", view), store)
@@ -65,9 +65,10 @@ class Scorer:
     def score(
         self, probes: Sequence[nn.Module], part: Part, stage: tuple[int, ...]
     ) -> list[Logits]:
-        """Each probe's logits [row, class]. Only the leader gets them.
+        """Each probe's logits [row, class] for a part. Only the team's leader gets them.
 
-        A scan gets the columns of its own outputs, and any other view those of `start`.
+        For a scan these are the columns of the scan's outputs, and for any other view the columns
+        of `start`.
         """
         shape, size = self.runner.shape, self.stream.clips
         is_scan = part.view.kind == "scan"

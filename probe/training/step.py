@@ -61,7 +61,7 @@ class Stepper:
         self._backpropagate = Backpropagation(self._loss, runner.device, compiled, runner.autocast)
 
     def step(self, replicas: Sequence[Replica], batch: Batch, rate_factor: float) -> None:
-        """One update of each replica. It never waits for the device."""
+        """Update each replica once, without ever waiting for the device."""
         targets = self._upload(batch.targets)
         kept = None if batch.kept is None else self._upload(batch.kept)
         while True:
@@ -130,7 +130,7 @@ class Stepper:
         return losses
 
     def _seed(self, replica: Replica, part: _BatchSlice) -> None:
-        """A replica's dropout then depends neither on other replicas nor on being resumed."""
+        """Seed dropout, so that it depends neither on other replicas nor on being resumed."""
         if self.runner.is_random:
             # Seeding every kind of device takes as long as a small probe's whole step.
             on_cpu = self.runner.device.type == "cpu"

@@ -16,9 +16,11 @@ from tapjepa.core.system.job_messages import JobMessages
 from tapjepa.core.system.processes import Rank
 
 LONGEST_SAVE = timedelta(hours=2)
+"""How long a team's processes wait for each other, as they do while the leader saves."""
 STRETCH_BYTES = 500_000_000
-"""Processes compare their places after reading about this much."""
+"""Processes compare their positions in the store after reading about this much."""
 LEAD_STRETCHES = 2
+"""How many stretches a process may be ahead of another on its machine."""
 POLL_SECONDS = 0.01
 FINISHED = [2**31]
 """The position of a process that holds no other back, since it is past every batch."""
@@ -31,13 +33,16 @@ class Team(NamedTuple):
 
     number: int
     teams: int
-    """How many the job has."""
+    """How many teams the job has."""
     place: int
     size: int
 
     @classmethod
     def of(cls, rank: Rank, replicas: int) -> "Team":
-        """Neighbouring processes, which are usually on one machine, form teams of even sizes."""
+        """The team of a process. Teams are even in size, and made of neighbouring ranks.
+
+        Neighbouring ranks are usually on one machine.
+        """
         count = max(1, min(rank.total, replicas))
         teams = [process * count // rank.total for process in range(rank.total)]
         number = teams[rank.number]
@@ -45,11 +50,11 @@ class Team(NamedTuple):
 
     @property
     def is_leader(self) -> bool:
-        """The leader holds the locks, takes the decisions and writes the files."""
+        """Whether this process leads: the leader holds the locks, decides and writes the files."""
         return self.place == 0
 
     def dealt(self, replicas: Sequence[int]) -> list[int]:
-        """This team's replicas."""
+        """This team's share of the replicas."""
         return list(replicas[self.number :: self.teams])
 
     def my_part(self, items: Sequence[T]) -> Sequence[T]:
@@ -69,7 +74,7 @@ class Team(NamedTuple):
         return values[0]
 
     def to_leader(self, value: T) -> list[T]:
-        """Every member's value, in order. Only the leader gets any."""
+        """Gather every member's value, in order. All but the leader get an empty list."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_leader else []
@@ -77,16 +82,17 @@ class Team(NamedTuple):
         return values
 
     def share_buffers(self, probe: nn.Module) -> None:
-        """Give everyone the leader's buffers, such as batch statistics. Those are saved."""
+        """Copy the leader's buffers, such as batch statistics, to all: the leader's are saved."""
         if self.size > 1:
             for buffer in probe.buffers():
                 dist.broadcast(buffer, 0)
 
     @contextmanager
     def joined(self, messages: JobMessages, device: torch.device) -> Iterator[None]:
-        """The team's own process group: NCCL on GPUs, and gloo on CPUs.
+        """Join the team's own process group: NCCL on GPUs, and gloo on CPUs.
 
-        The others wait on the messages until the leader comes, however long it waits for its locks.
+        The other members first wait for a message from the leader, which may take any time to get
+        its locks.
         """
         if self.size == 1:
             yield
@@ -111,7 +117,10 @@ ALONE = Team(0, 1, 0, 1)
 
 
 class Pacer:
-    """Holds this process back while another on its machine is far behind."""
+    """Holds this process back while another process on its machine is far behind.
+
+    Processes that stay close read the same clips, and so share the page cache.
+    """
 
     def __init__(self, messages: JobMessages, on_machine: Rank, batch_bytes: int) -> None:
         first = messages.rank.number - on_machine.number
@@ -138,7 +147,7 @@ class Pacer:
         self._messages.post(f"place/{self._messages.rank.number}", FINISHED)
 
     def paced(self, stage: tuple[int, ...], batches: Iterable[T], first: int = 0) -> Iterator[T]:
-        """The same batches, each given only when it is time to read it."""
+        """Pass on the batches, each only when it is time to read it."""
         for number, batch in enumerate(batches, start=first):
             self.before_reading(stage, number)
             yield batch

@@ -8,7 +8,7 @@ from tapjepa.probe.training.replica import Replica
 
 
 class TensorBoardLogs:
-    """Called after each epoch. It writes to a `tensorboard` folder beside the replica's logs."""
+    """An epoch listener that writes to a `tensorboard` folder beside each replica's logs."""
 
     def __init__(self) -> None:
         if not importlib.util.find_spec("tensorboard"):

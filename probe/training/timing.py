@@ -16,7 +16,7 @@ from tapjepa.probe.training.step import Batch, Stepper
 
 
 def seconds_of(action: Callable[[], object], device: torch.device, repeats: int = 2) -> float:
-    """The least time of some calls. The first may include compiling."""
+    """The time of the quickest of several calls. The first call may include compiling."""
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
@@ -40,7 +40,10 @@ def random_batch(shape: ProbeShape, clips: int, device: torch.device) -> Batch:
 def clip_seconds(
     runner: ProbeRunner, compiled: bool | None, repeats: int = 2
 ) -> tuple[float, float]:
-    """What one replica takes to train on a clip, with its part of the update, and to score one."""
+    """The seconds that one replica takes to train on a clip, and to score a clip.
+
+    The training time includes the clip's share of the optimiser's update.
+    """
     recipe, device = runner.shape.recipe, runner.device
     batch_clips, replicas = recipe.train.batch_size, list(range(recipe.probe.replicas))
     first_turn = runner.budget(batch_clips).turns(replicas, runner.device_bytes)[0]

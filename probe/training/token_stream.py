@@ -14,7 +14,7 @@ from tapjepa.core.store.tokens import TokenStore
 
 
 class TokenStream:
-    """Reads batches of up to `clips` records. With `keep` set, it reads each from disk once."""
+    """Reads batches of up to `clips` records. With `keep`, records stay in memory once read."""
 
     def __init__(self, store: TokenStore, device: torch.device, clips: int, keep: bool) -> None:
         self.store, self.device, self.clips = store, device, clips
@@ -27,7 +27,7 @@ class TokenStream:
         self._readers = store.reading_threads()
 
     def batches(self, batches: Iterable[Sequence[ClipId]]) -> Iterator[Tensor]:
-        """Records as bytes [clips, bytes] on the device, each valid until the next is asked for."""
+        """Each batch's records [clips, bytes] on the device, valid until the next is asked for."""
         buffers, ahead = cycle(self._buffers), None
         with ThreadPoolExecutor(self._readers) as readers:
             for clips in chain(batches, [None]):

@@ -37,7 +37,7 @@ MAX_THREADS = 16
 
 
 def compact(root: Path, out: Path, sets: Iterable[str]) -> None:
-    """Make the store in `out`, or bring it up to date with the one in `root`."""
+    """Derive a store in `out` from the store in `root`, or bring a derived store up to date."""
     source = TokenStore(Work.open(root))
     if out.resolve() in (source.work.root.resolve(), source.work.home.resolve()):
         raise TapJepaError("--out must be another folder than --work.")
@@ -65,7 +65,10 @@ def compact(root: Path, out: Path, sets: Iterable[str]) -> None:
 
 
 def _own_settings(source: TokenStore, out: Path) -> dict[str, object]:
-    """By default those of `compact`. A store that is being repaired keeps what it was given."""
+    """The settings in which the derived store differs from its source.
+
+    A new store takes the `compact` recipe's, and an existing store keeps what it was given.
+    """
     if Work.exists(out):
         work = Work.open(out)
         given = TokenStore(work).header.own_settings if has_store(out / STORE_NAME) else ()
@@ -99,7 +102,7 @@ def _derive(source: TokenStore, target: TokenStore, clip: ClipId) -> None:
     buffer = source.layout.buffer(1)
     source.read_into(clip, buffer[0])
     tokens = decode(torch.from_numpy(buffer), source.layout)[:, : target.layout.unpooled_tokens]
-    # The record may be that of another action with the same clip.
+    # The record may name another action that shares this clip.
     source.layout.record(buffer[0])["narration_id"] = clip.action_id.encode()
     end = source.layout.dtype.itemsize
     provenance = buffer[0, end - source.layout.provenance.itemsize : end]

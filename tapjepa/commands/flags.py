@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 
 def only_one(values: list[T] | None, flag: str) -> T | None:
-    """The value of a flag that other commands let repeat. The parser would keep just the last."""
+    """The one value of a flag. Repeats are refused, since the parser would keep just the last."""
     if values and len(set(values)) > 1:
         raise TapJepaError(f"This command takes one {flag}, and was given {len(values)}.")
     return values[0] if values else None
 
 
 def a_number(value: float | None) -> float | None:
-    """NaN would pass for being within any range."""
+    """Refuse NaN as an option's value, since it would pass any range check."""
     if value is not None and math.isnan(value):
         raise BadParameter("it is not a number.")
     return value

@@ -41,7 +41,7 @@ class Price(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One arm. `change` is from the recipe as it was given."""
+    """One arm's results. `change` is its difference from the recipe as it was given."""
 
     recipe: Recipe
     figures: Figures
@@ -78,7 +78,7 @@ def pilot(
 
 
 def _prices_of(request: Request, arms: Sequence[Recipe], rates: Rates) -> list[Price]:
-    """For arms that all want the request's clips."""
+    """The price of each arm. All the arms must want the same clips as the request."""
     width, prices = encoder_width(request.recipe.backbone), []
     with tempfile.TemporaryDirectory() as nowhere:
         given = Plan.of(Path(nowhere), request, width)
@@ -94,7 +94,7 @@ def _prices_of(request: Request, arms: Sequence[Recipe], rates: Rates) -> list[P
 
 
 def _with_training_labels_alone(annotations: Annotations) -> Annotations:
-    """The other splits' rows still count towards the price, all under the first class."""
+    """Hide every label but train's. Other rows get the first class, so they are still priced."""
     splits = {
         split: replace(
             actions, annotated={f: np.zeros_like(n) for f, n in actions.annotated.items()}
@@ -166,7 +166,7 @@ def _advice(report: Report) -> str:
 
 
 def as_json(report: Report) -> str:
-    """The same, for programs."""
+    """The arms and the advice as JSON."""
 
     def described(figures: Figures) -> dict[str, Any]:
         values = {name: figure.value for name, figure in figures._asdict().items()}

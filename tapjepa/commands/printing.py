@@ -1,4 +1,4 @@
-"""Predictions as text, a piece for each, so that none waits for the next."""
+"""Printing predictions one at a time, so that no prediction waits for the next."""
 
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -10,13 +10,13 @@ from tapjepa.inference.answers import ContinuousPrediction, Prediction
 
 
 def as_text(predictions: Iterable[Prediction]) -> Iterator[str]:
-    """For people."""
+    """A paragraph for each prediction."""
     for number, prediction in enumerate(predictions):
         yield ("\n" if number else "") + f"{prediction}\n"
 
 
 def as_json(predictions: Iterable[Prediction]) -> Iterator[str]:
-    """One list."""
+    """One JSON list, in pieces."""
     opening = "["
     for prediction in predictions:
         yield f"{opening}\n{textwrap.indent(as_json_text(prediction), '  ')}"

@@ -75,7 +75,10 @@ def _surplus(root: Path) -> _Surplus:
 
 
 def _needed_by(run: Run, store: TokenStore) -> set[ClipKey]:
-    """A run may score again at any time. It needs its training clips only until it is finished."""
+    """The clips that a run needs.
+
+    A run may score again at any time. It needs its training clips only until it is finished.
+    """
     gaps = run.recipe.extra_gaps if HOLDOUT in run.parts else []
     parts = [*run.parts, *(Part(HOLDOUT.rows, view) for view in gaps)]
     clips = [clip for part in parts for clip in run.clips_of(part, store)]

@@ -113,7 +113,7 @@ def _outdated_scores(run: Run) -> str | None:
 
 
 def status_text(status: dict[str, Any]) -> str:
-    """The same, for people."""
+    """The result of `status_of` as text."""
     sections = [_store_text(status["store"]) if status["store"] else "There is no token store."]
     if runs := status["runs"]:
         header = ["run", "state", "replicas done", "epoch", "loss", "top-1", "MT5R"]

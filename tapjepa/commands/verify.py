@@ -47,7 +47,10 @@ class Finding(Enum):
 
 
 def verify(root: Path, redo_stand_ins: bool = False) -> None:
-    """Raise an error that names whatever is still wrong. A borrowed store is only read."""
+    """Check the store and every run, mend what can be mended, and raise an error for the rest.
+
+    A borrowed store is only read.
+    """
     _restore_documents(root)
     work, problems = Work.open(root), []
     try:
@@ -84,7 +87,7 @@ def _restore_documents(root: Path) -> None:
 
 
 def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
-    """Damaged clips are set aside, so that the next extraction redoes just those."""
+    """Check every clip. Damaged clips are set aside, so the next extraction redoes just those."""
     work, clips = store.work, store.stored_clips()
     found = _examine(store, clips)
     if disagreeing := found[Finding.METADATA]:
@@ -114,7 +117,7 @@ def _verify_store(store: TokenStore, redo_stand_ins: bool) -> None:
 
 
 def _bring_back_whole_clips(store: TokenStore) -> None:
-    """A disk that failed for a while may have got good clips set aside."""
+    """Restore set-aside clips that now read well, as after a disk failed for a while."""
     aside = store.lacking(store.stored_clips(SET_ASIDE))
     if whole := _examine(store, aside, set_aside=True)[Finding.NOTHING]:
         for clip in whole:
@@ -125,7 +128,7 @@ def _bring_back_whole_clips(store: TokenStore) -> None:
 def _examine(
     store: TokenStore, clips: Sequence[ClipId], set_aside: bool = False
 ) -> dict[Finding, list[ClipId]]:
-    """These clips, sorted by what reading each one finds."""
+    """Read these clips, and group them by what is the matter with each."""
     batches = [
         clips[start : start + CLIPS_A_BATCH] for start in range(0, len(clips), CLIPS_A_BATCH)
     ]
@@ -196,7 +199,10 @@ def _run_problems(work: Work, folder: Path) -> Iterator[str]:
 
 
 def _forget_lost_scores(run: Run) -> None:
-    """Scores of an epoch that is not fused cannot be made again, and no default needs them."""
+    """Drop damaged scores of unfused epochs from the ledger.
+
+    Those scores cannot be made again, and no default setting needs them.
+    """
     for replica in run.replicas:
         if replica.status() == "unfinished" or not is_writable(replica.path):
             continue

@@ -27,7 +27,7 @@ from tapjepa.core.errors import TapJepaError
 
 MAX_TOKENS = 1_000_000
 DIVISION_SETTINGS = ("train.holdout", "train.holdout_participants", "train.folds")
-"""They say what is kept out of training, so naming a recipe never resets them."""
+"""The settings that say what is kept out of training. Naming a recipe never resets them."""
 USUAL_EPOCHS, USUAL_BATCH, USUAL_RATE = 20, 128, 3e-4
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
@@ -45,7 +45,7 @@ def _as_list(value: object) -> object:
 
 
 def _as_names(value: object) -> object:
-    """Names, as in `C,F`. One that looks like a number is still a name."""
+    """Parse names, as in `C,F`. A name that looks like a number stays a name."""
     parts = value if isinstance(value, list | tuple) else str(value).split(",")
     return sorted({" ".join(str(part).split()) for part in parts} - {""})
 
@@ -173,10 +173,11 @@ class TrainSettings(Section, frozen=True):
 
     @property
     def splits_anew(self) -> bool:
-        """Whether runs divide train and validation in a way of their own."""
+        """Whether runs pool train and validation, and divide them again by participant."""
         return bool(self.folds or self.holdout_participants)
 
-    # A run states these three outright. Before there is one, `auto` counts as the usual value.
+    # A run stores these three settings with `auto` resolved. Until a run exists, `auto` counts as
+    # the usual value.
     @property
     def rates(self) -> tuple[float, ...]:
         """The peak rate, or one for each replica."""
@@ -184,7 +185,7 @@ class TrainSettings(Section, frozen=True):
 
     @property
     def batch_size(self) -> int:
-        """The clips of a batch."""
+        """The number of clips in a batch."""
         return USUAL_BATCH if self.batch_clips == "auto" else self.batch_clips
 
     @property
@@ -284,12 +285,12 @@ class Recipe(Section, frozen=True):
 
     @property
     def soon_ns(self) -> int:
-        """A start is soon if it comes within two gaps of the cut-off."""
+        """The time within which a start counts as soon: two gaps after the cut-off."""
         return 2 * to_ns(self.clip.gap)
 
     @property
     def horizon_ns(self) -> int:
-        """The longest wait that is predicted. It reaches at least as far as soon does."""
+        """The longest wait that is predicted. It is never shorter than `soon_ns`."""
         return max(to_ns(self.continuous.horizon), self.soon_ns)
 
     def flat(self, *sections: str) -> dict[str, Any]:

@@ -15,9 +15,9 @@ WIDTH_LIMITS = (128, 512)
 
 
 def sized(recipe: Recipe, annotations: Annotations, token_width: int) -> Recipe:
-    """The recipe with each `auto` of training stated outright, as a run keeps it.
+    """The recipe with each `auto` of training replaced by a value, as a run stores it.
 
-    It depends on how many actions there are, and on no label.
+    The values depend on how many actions there are, and on no label.
     """
     train, fraction = recipe.train, holdout_fraction(annotations, recipe.train.holdout)
     actions = len(annotations.split("train")) + len(annotations.split("validation"))

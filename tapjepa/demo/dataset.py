@@ -37,7 +37,7 @@ FIRST_NUMBERS = {"train": 101, "validation": 127, "test": 135}
 
 
 def render_dataset(folder: Path, videos: Mapping[Split, int] = DEMO_VIDEOS) -> None:
-    """The same dataset every time. A folder that has a whole one is left alone."""
+    """Render the dataset, the same every time. A folder that has it already is left alone."""
     if (folder / "annotations" / "EPIC_100_video_info.csv").exists():
         return
     rng = np.random.default_rng(0)

@@ -1,7 +1,8 @@
-"""Drawing a toy kitchen in which the next action can be told from what precedes it.
+"""Drawing and encoding a toy kitchen, in which what precedes an action tells which it is.
 
-Before each action a hand brings a tool to an object and moves in a way that belongs to the verb.
-In some scenes steam hides all that, and only the errand that is under way tells what comes next.
+Before each action a hand brings a tool to an object and moves in a way that belongs to the verb. In
+some scenes steam hides the hand and the object, and only the errand that is under way tells what
+comes next.
 """
 
 import math
@@ -23,6 +24,7 @@ FPS = 16
 CUE_SECONDS, ACTION_SECONDS = 2.75, 0.5
 SCENE_SECONDS = CUE_SECONDS + ACTION_SECONDS
 STEAMY_SCENES = 0.35
+"""The fraction of the scenes in which steam hides the cue."""
 
 Point = tuple[float, float]
 Colour = tuple[int, int, int]
@@ -80,7 +82,7 @@ TOOLS: dict[str, tuple[Colour, float, float]] = {
     "bottle": ((20, 90, 60), 36, 17),
     "cloth": ((245, 150, 190), 30, 30),
 }
-"""Colour, length and thickness."""
+"""Each tool's colour, length and thickness."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,10 @@ class Scene:
     is_steamy: bool
 
     def frame(self, seconds: float) -> Image.Image:
-        """Once the action starts, the hand carries the object away."""
+        """The picture at a time in the scene.
+
+        Once the action starts, the object is carried away.
+        """
         image = self.backdrop.copy()
         draw = ImageDraw.Draw(image)
         carried = 90 * max(0.0, seconds - CUE_SECONDS) / ACTION_SECONDS
@@ -163,7 +168,10 @@ def _make_scene(rng: np.random.Generator, worktop: Image.Image, verb: int, noun:
 
 
 def kitchen_frames(video: str, labels: Ints) -> Iterator[Image.Image]:
-    """One scene for each verb and noun [action, 2], on the participant's own worktop."""
+    """A video's frames: a scene for each verb and noun [action, 2].
+
+    Each participant has their own worktop.
+    """
     worktop = _make_worktop(np.random.default_rng(list(video[:3].encode())))
     rng = np.random.default_rng(list(video.encode()))
     for verb, noun in labels:
@@ -175,7 +183,7 @@ def kitchen_frames(video: str, labels: Ints) -> Iterator[Image.Image]:
 def write_video(
     path: Path, frames: Iterable[Image.Image], size: tuple[int, int] = SIZE, fps: int = FPS
 ) -> None:
-    """An H.264 file of these frames."""
+    """Write these frames as an H.264 file."""
     with replacing(path) as file, av.open(file, "w", format="mp4") as container:
         options = {"preset": "ultrafast", "crf": "20", "g": str(2 * fps), "threads": "1"}
         stream = container.add_stream("libx264", fps, options)

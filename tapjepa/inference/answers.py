@@ -13,7 +13,7 @@ class Guess:
     name: str
     id: str
     score: float
-    """What the class is ranked by: its fused score, or its balanced one."""
+    """What the class is ranked by: its fused score, or its balanced score."""
     probability: float
 
 
@@ -28,7 +28,10 @@ class Wait:
 
 @dataclass(frozen=True)
 class Prediction:
-    """The best classes if an action starts at `at`. A model of one label has no others."""
+    """The best classes if an action starts at `at`.
+
+    A model that was trained on a single label has only `action`; `verb` and `noun` are then empty.
+    """
 
     at: float
     frame_times: list[float]
@@ -60,7 +63,7 @@ class Prediction:
 
 @dataclass(frozen=True, kw_only=True)
 class ContinuousPrediction(Prediction):
-    """What a model that was trained on every moment adds. Times count from the cut-off."""
+    """A prediction of a model that was trained on every moment. Waits count from the cut-off."""
 
     now: list[Guess]
     """What is under way. The id `none` is no action."""
@@ -74,7 +77,7 @@ class ContinuousPrediction(Prediction):
 
     @property
     def guesses(self) -> dict[str, list[Guess]]:
-        """Those of `now` and `next` follow the fields."""
+        """The lists of guesses by name: the fields, and then `now` and `next`."""
         return super().guesses | {"now": self.now, "next": self.next}
 
     @property

@@ -34,7 +34,10 @@ def check_backbone(video: Path, at: Sequence[float], recipe: Recipe, device: str
 def predictor_errors(
     video: Path, at: Sequence[float], recipe: Recipe, device: str
 ) -> dict[tuple[str, str], float]:
-    """For each position setting and way to predict. The future's tokens come from a longer clip."""
+    """The mean error for each position setting and each way to predict.
+
+    The tokens of the real future come from encoding a longer clip.
+    """
     footage, window = Footage(video), recipe.window
     frames, gap, fps = window.frames, recipe.clip.gap, recipe.clip.fps
     longer = replace(
@@ -76,7 +79,7 @@ def predictor_errors(
 
 
 def _distinct_mask_tokens(backbone: Backbone) -> dict[int, str]:
-    """Untrained mask tokens are all zero, so one of them stands for the rest."""
+    """The index and name of each distinct mask token. The untrained ones are all zero."""
     equal = defaultdict(list)
     for index, token in enumerate(backbone.networks.predictor.mask_tokens):
         equal[tuple(token.flatten().tolist())].append(index)

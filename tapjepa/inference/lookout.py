@@ -20,7 +20,7 @@ ONLY_WHICH = (
 
 
 class ContinuousSession:
-    """Follows one video, whose clips come in the order of their cut-offs."""
+    """The continuous state of one video, whose clips come in the order of their cut-offs."""
 
     def __init__(self, saved: SavedModel, false_alarms: float, step_ns: int | None) -> None:
         run = saved.document.continuous_run
@@ -64,9 +64,9 @@ class ContinuousSession:
 def continuous_session(
     saved: SavedModel, false_alarms: float | None, step_ns: int | None
 ) -> ContinuousSession | None:
-    """A lookout for predictions that are a step apart, if the model is continuous.
+    """The continuous state for predictions that are `step_ns` apart; None for other models.
 
-    Any other model that is run at regular times says what it cannot do.
+    If a model that is not continuous is run at regular times, the user is told what it cannot do.
     """
     if saved.document.continuous_run:
         return ContinuousSession(

@@ -62,7 +62,7 @@ class Model:
         chosen, recipe = choose_device(device), document.recipe
         self._probes = ResidentProbes(saved, chosen)
         precision = document.fingerprint["backbone.precision"]
-        # Any 16-bit tokens are nearer to those of fp32 than to those of the other kind.
+        # fp16 and bf16 tokens are each nearer to fp32 tokens than to each other.
         precision = precision if is_native_precision(precision, chosen) else "fp32"
         trained_in_int8 = document.fingerprint.get("backbone.products") == "int8"
         products = products or ("int8" if trained_in_int8 and has_int8(chosen) else "float")
@@ -100,8 +100,8 @@ class Model:
         """The best classes for an action that starts at each time.
 
         `video` is a path, an open binary file, or uint8 frames [T, H, W, 3] at `fps`. With frames
-        and no times, the action is the one after the last frame. `false_alarms` is how many a
-        minute a continuous model's alerts may have.
+        and no times, the action is taken to start one gap after the last frame. `false_alarms` is
+        how many false alerts a minute a continuous model may give.
         """
         times = times_of(every, start, stop)
         return list(
@@ -124,8 +124,8 @@ class Model:
     ) -> Iterator[Prediction]:
         """A prediction every so many seconds, from (seconds, uint8 [H, W, 3]) as they come.
 
-        Each is given once its cut-off has passed. With `live`, the frames are read in a thread, and
-        predictions are skipped where that is the only way to keep up.
+        Each prediction is given once its cut-off has passed. With `live`, the frames are read in a
+        thread, and predictions are skipped where that is the only way to keep up.
         """
         times = Times(every, start, stop)
         session = self._session(times, balanced, top, false_alarms, None)
@@ -213,13 +213,13 @@ class Model:
     def _in_batches(
         self, clips: Iterator[Clip[ClipId]], session: Session
     ) -> Iterator[tuple[int, Prediction]]:
-        """Probes that do not fit in memory are read from disk once for many clips."""
+        """Answer clips in batches, so that probes that do not fit in memory are read less often."""
         size = 1 if self._probes.all_fit else CLIPS_FOR_EACH_RELOAD
         while batch := list(islice(clips, size)):
             yield from session.answers(batch)
 
     def _footage(self, path: Path, fps: float | None) -> Footage:
-        """The latest video stays open, so that another time in it costs no new look at the file."""
+        """Open a video. The latest video stays open, so that asking about it again is quick."""
         status = path.stat() if path.exists() else None
         key = (path, fps, status and (status.st_ino, status.st_size, status.st_ctime_ns))
         if not self._latest or self._latest[0] != key:
@@ -270,7 +270,7 @@ def is_stream(video: str | Path) -> bool:
 
 
 def _by_row(answers: Iterable[tuple[int, Prediction]], named_rows: int) -> Iterator[Prediction]:
-    """The answers for the named times, in the order given; then the regular ones, as they come."""
+    """Reorder answers: the named times as given, and then the regular times as they come."""
     early, done = {}, 0
     for row, prediction in answers:
         early[row] = prediction

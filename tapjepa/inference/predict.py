@@ -117,7 +117,7 @@ class Drawings:
 
 
 def _require_overlay(video: Video, out: Path) -> None:
-    """The video is read a second time for its overlay, which must not take its place."""
+    """Refuse an impossible overlay. The video must be a file, to read again and not replace."""
     path = Path(video) if isinstance(video, str | Path) else None
     if not (path and path.is_file()) or path.suffix.lower() == ".tar":
         raise TapJepaError("An overlay needs a video file, not a stream or a series of images.")

@@ -36,7 +36,7 @@ class ClipScores(NamedTuple):
 
 
 class ResidentProbes:
-    """Scores records with every probe of a model. Those that do not fit are loaded as needed."""
+    """Scores records with every probe of a model. Probes that do not fit are loaded as needed."""
 
     def __init__(self, saved: SavedModel, device: torch.device) -> None:
         self._document = document = saved.document
@@ -69,7 +69,7 @@ class ResidentProbes:
             )
 
     def read(self, records: Sequence[Bytes], are_answered: bool) -> list[ClipScores]:
-        """What the probes make of some clips. Those that only feed the scan need fewer probes."""
+        """Score some clips. Clips that only feed the scan need fewer probes than answered clips."""
         runs, fused = self._document.runs, None
         scanners = {
             place: [ProbeId(place, replica, run.epochs[-1]) for replica in run.replicas]
@@ -136,7 +136,7 @@ class ResidentProbes:
 
 
 def _in_supported_precision(device: torch.device, recipe: Recipe) -> Recipe:
-    """A model may have been trained in a precision that this device lacks."""
+    """The recipe, with `auto` in the place of a training precision that this device lacks."""
     if recipe.train.precision == "auto" or is_native_precision(recipe.train.precision, device):
         return recipe
     return recipe.updated({"train.precision": "auto"})

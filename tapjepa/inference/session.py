@@ -17,11 +17,11 @@ from tapjepa.inference.lookout import ContinuousSession
 from tapjepa.inference.probes import ClipScores, ResidentProbes
 
 ClipListener = Callable[[Clip[ClipId]], None]
-"""Is shown the clip of each prediction."""
+"""A function that is called with the clip of each prediction."""
 
 
 class Session:
-    """The state of a series of predictions."""
+    """The state of a series of predictions on one video."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Session:
         self._scan, self._scanned_ns = document.scan, 0
 
     def answers(self, clips: Sequence[Clip[ClipId]]) -> Iterator[tuple[int, Prediction]]:
-        """The row and the prediction of each of these clips that is not only the scan's."""
+        """The row and the prediction of each clip, except for clips that only feed the scan."""
         scored_clips: dict[ClipId, ClipScores] = {}
         for are_answered in (False, True):
             if some := [clip for clip in clips if (clip.key.view.kind != "scan") == are_answered]:
@@ -54,7 +54,10 @@ class Session:
                 yield clip.key.row, prediction
 
     def _take(self, clip: Clip[ClipId], scored: ClipScores) -> Prediction | None:
-        """A prediction's own clip serves as the scan's too, where its cut-off is on the grid."""
+        """Update the memory with one clip, and return its prediction if it is to be answered.
+
+        A prediction's own clip also feeds the scan, if its cut-off is on the grid.
+        """
         cutoff_ns = self._tokenizer.window.cutoff_ns(clip.key)
         is_on_grid = self._scan is not None and cutoff_ns % self._scan.number == 0
         if is_on_grid and cutoff_ns > self._scanned_ns:

@@ -34,7 +34,7 @@ class _Reader(Generic[T]):
                 self.changed.notify_all()
 
     def drain(self, waiting: deque[T]) -> Generator[list[T], None, None]:
-        """All that is waiting, each time that there is any; then any error of the source."""
+        """Yield the waiting items whenever there are any; then raise any error of the source."""
         self.thread.start()
         try:
             while True:
@@ -55,7 +55,7 @@ class _Reader(Generic[T]):
 
 
 def read_ahead(items: Iterable[T], most: int) -> Generator[T, None, None]:
-    """Every item of a source that ends, with a few more being read meanwhile."""
+    """Pass on the items of a finite source, while a thread reads up to `most` items ahead."""
     waiting: deque[T] = deque()
 
     def offer(item: T) -> None:
@@ -76,7 +76,10 @@ def read_ahead(items: Iterable[T], most: int) -> Generator[T, None, None]:
 def only_latest(
     items: Iterable[T], kind_of: Callable[[T], Hashable], skipped: Callable[[T], None]
 ) -> Generator[T, None, None]:
-    """The source is never held up. Of the items that wait, only the latest of each kind is kept."""
+    """Pass on a source's items without ever holding it up.
+
+    Of the items that wait, only the latest of each kind is kept. The others go to `skipped`.
+    """
     waiting: deque[T] = deque()
 
     def offer(item: T) -> None:

@@ -41,7 +41,7 @@ def times_of(every: float | None, start: float, stop: float) -> Times | None:
 
 
 class PredictionSchedule:
-    """The clips to cut from one video.
+    """The times to predict at in one video, and the clips that they need.
 
     The starts that the user names take the first rows, and must be answered. The regular times and
     the scan are optional: they leave out the video's breaks, which a stream notes as it goes.
@@ -69,7 +69,10 @@ class PredictionSchedule:
         return clip.view.kind == "scan" or clip.row >= len(self.starts_ns)
 
     def still_wants(self, clip: ClipId) -> bool:
-        """False for a clip that was planned before the break that it falls in was known."""
+        """Whether a planned clip is still wanted.
+
+        An optional clip in a newly found break is not.
+        """
         cutoff_ns = self._window.cutoff_ns(clip)
         return not self.is_optional(clip) or self.breaks.resume_ns(cutoff_ns) == cutoff_ns
 
@@ -84,7 +87,7 @@ class PredictionSchedule:
 
 
 def _multiples(step: int, least: int, breaks: Breaks, gap_ns: int = 0) -> Iterator[int]:
-    """The positive multiples from `least` on, less those whose cut-offs fall in a break."""
+    """The positive multiples of `step` from `least` on, except where the cut-off is in a break."""
     while True:
         steps = (least + step - 1) // step
         multiple = max(1, steps) * step
@@ -103,9 +106,9 @@ def clips_needed(
     first_frame_ns: int,
     breaks: Breaks | None = None,
 ) -> Iterator[ClipId]:
-    """For each row and rising start, the scan that it may use and then its own clip.
+    """For each row and rising start, the scan's clips up to its cut-off and then its own clip.
 
-    A point of the scan that has the very cut-off of a row needs no clip beside the row's.
+    A point of the scan that has exactly a row's cut-off shares that row's clip.
     """
     grid = _multiples(scan.number, first_frame_ns, breaks or Breaks()) if scan else iter(())
     cutoff = next(grid, None)

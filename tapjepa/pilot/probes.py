@@ -1,4 +1,4 @@
-"""Small probes, cross-validated over videos. Those of every fold and seed train as one model."""
+"""Small probes, cross-validated over videos. All the folds and seeds train as one model."""
 
 import hashlib
 import math
@@ -19,7 +19,7 @@ FOLDS, SEEDS, QUERIES = 8, 3, 8
 EPOCHS, FEWEST_STEPS, BATCH_CLIPS = 20, 300, 32
 RATE, WEIGHT_DECAY, WARMUP, DROPOUT = 5e-3, 0.5, 0.05, 0.3
 TEMPERATURES = 2 ** np.arange(-0.5, 2.1, 0.25)
-"""An arm's log-loss is at its best temperature, so that mere overconfidence does not count."""
+"""An arm's log-loss is taken at its best temperature, so that overconfidence does not count."""
 
 
 class Outcomes(NamedTuple):
@@ -58,7 +58,7 @@ class CrossValidation:
     def by_frequency(self) -> Outcomes:
         """The outcomes of answering with the whole sample's frequencies.
 
-        Those of the other folds would do worse than chance where classes are even.
+        The other folds' frequencies would do worse than chance where classes are even.
         """
         counts = [np.bincount(labels) for labels in self.labels]
         fields = list(zip(self.labels, counts, strict=True))
@@ -115,7 +115,7 @@ class CrossValidation:
 
 
 def _video_folds(video_ids: Sequence[str]) -> Ints:
-    """The fold of each action. Whole videos are dealt out in an order that no label moves."""
+    """The fold of each action. Whole videos are dealt out in an order that ignores the labels."""
     videos = sorted(set(video_ids), key=lambda video: hashlib.sha256(video.encode()).digest())
     folds = {video: place % FOLDS for place, video in enumerate(videos)}
     return np.array([folds[video] for video in video_ids])

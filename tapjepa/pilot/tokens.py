@@ -73,7 +73,7 @@ def _temporary_files(layouts: list[Layout], actions: int) -> list[Narrowed]:
 def _fill(
     arms: list[tuple[Recipe, Narrowed]], actions: Actions, surveyed: Survey, options: Options
 ) -> list[int]:
-    """One pass of the backbone, as deep as any of its arms needs."""
+    """Fill some arms' files in one pass of the backbone, and return the rows that have a clip."""
     widest = arms[0][0].updated(
         {
             "backbone.depth": max(arm.backbone.depth for arm, _ in arms),

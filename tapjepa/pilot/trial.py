@@ -34,7 +34,10 @@ TOLERATED_POINTS = 1.5
 
 
 def sample_of(request: Request, count: int) -> Actions:
-    """Training actions that have a clip, and are not held out. No label decides which."""
+    """A random sample of the training actions that have a clip and are not held out.
+
+    No label affects the choice.
+    """
     actions = request.annotations.split("train")
     usable = request.usable(actions, EVALUATION, {})
     if people := request.recipe.train.holdout_participants:
@@ -53,7 +56,7 @@ def sample_of(request: Request, count: int) -> Actions:
 
 
 def arms_around(recipe: Recipe) -> list[Recipe]:
-    """The recipe itself; then each depth and bit width with no predictor, at two resolutions.
+    """The recipe and its variants: each depth and bit width, no predictor, two resolutions.
 
     The lower resolution stands for the cheapest job, so it takes the fastest products too.
     """
@@ -129,13 +132,13 @@ class Trial:
         return type(self)(self.actions.take(rows), arms, baseline)
 
     def figures(self, outcomes: Outcomes, minus: Outcomes | None = None) -> Figures:
-        """An arm's figures; or their paired differences from those of another."""
+        """An arm's figures; or their paired differences from the figures of `minus`."""
 
         def figure(values: Doubles) -> Figure:
             return accuracy_figure(values, self.actions.video_ids)
 
         top1, log_loss = np.subtract(outcomes, minus) if minus else outcomes
-        # A figure is a percentage of its values.
+        # `accuracy_figure` multiplies by 100, and the log-loss is not a percentage.
         return Figures(figure(top1), figure(log_loss / 100))
 
     def is_surely_worse(self, outcomes: Outcomes, than: Outcomes) -> bool:

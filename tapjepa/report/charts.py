@@ -40,7 +40,7 @@ def _chart(svg: io.BytesIO, **labels: str) -> Iterator[Axes]:
 
 
 def by_epoch(title: str, curves: Mapping[int, Sequence[float | None]], fused: range) -> bytes:
-    """One line for each replica, over the fused epochs' band."""
+    """A chart with a line for each replica, and a band over the fused epochs."""
     with _chart(svg := io.BytesIO(), title=title, xlabel="Epoch") as axes:
         axes.axvspan(fused[0] - 0.5, fused[-1] + 0.5, color=MUTED, alpha=0.25, linewidth=0)
         for replica, values in curves.items():
@@ -54,7 +54,7 @@ def by_epoch(title: str, curves: Mapping[int, Sequence[float | None]], fused: ra
 
 
 def starts_caught(curves: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
-    """For a model and then its baseline: false alarms a minute, and the starts caught at each."""
+    """A chart of starts caught against false alarms a minute, for a model and its baseline."""
     labels = {"xlabel": "False alarms a minute", "ylabel": "Starts caught (%)"}
     with _chart(svg := io.BytesIO(), title="Alerts", **labels) as axes:
         for (name, points), colour in zip(curves.items(), (ACCENT, MUTED), strict=True):

@@ -41,7 +41,7 @@ class Example:
 
 
 def choose_examples(summary: Summary, wanted: Mask, roots: Sequence[Path]) -> list[Example]:
-    """A few wanted rows that have a clip, of different classes, and the same every time."""
+    """A few of the wanted rows, the same every time, each with a clip and of another class."""
     fusion, results = summary.fusion, summary.results
     rows = np.flatnonzero(wanted & ~np.isnan(fusion.paper_scores[fusion.held_rows, 0]))
     one_of_each = rows[np.unique(results.actions.labels["action"][rows], return_index=True)[1]]

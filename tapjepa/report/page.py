@@ -33,7 +33,7 @@ from tapjepa.report.examples import choose_examples
 
 
 def fusion_so_far(run: Run, settings: FusionSettings) -> Fusion:
-    """A finished run's fusion; or that of the latest epoch, for one that is still training."""
+    """A finished run's fusion; or, for a run that is still training, its latest epoch's."""
     if not run.replicas_that_are("unfinished"):
         return Fusion([run], settings)
     unweighted = {"replica_weights": {}, "epoch_weights": {}, "history": "off"}
@@ -72,7 +72,7 @@ def write_results_report(
     space: LabelSpace,
     out: Path,
 ) -> None:
-    """Write the page of a cross-validation. `baseline` is that of frequency, on the same rows."""
+    """Write the page of a cross-validation. `baseline` is the frequency baseline's results."""
     _require_html(out)
     content = {"title": title} | _results_content(results, baseline, space)
     if folds[0].recipe.continuous.enabled:

@@ -13,11 +13,11 @@ RESTART_SECONDS = 1
 
 
 class Clock:
-    """Gives frames their times in ticks of the stream's time base. They never go back.
+    """Gives each frame its time, in ticks of the stream's time base. Times never go back.
 
-    A frame normally has its own display time. AVI and WMV store none, and a copy of such a file
-    into MP4 has false ones. Then a frame is due when the decoder releases it, less the decoder's
-    delay.
+    A frame normally has its own display time. AVI and WMV store no display times, and a copy of
+    such a file into MP4 has false ones. In those files a frame is due when the decoder releases it,
+    less the decoder's delay.
     """
 
     def __init__(self, video: Video) -> None:
@@ -57,11 +57,11 @@ class Clock:
         return (self._highest_pts or 0) - self._zero
 
     def length(self, frame: VideoFrame) -> int:
-        """For how long a frame should be shown."""
+        """For how many ticks a frame should be shown."""
         return max(frame.duration or self.step, self._shortest_gap, 1)
 
     def tick_of(self, frame: VideoFrame) -> int:
-        """The time of the next frame."""
+        """The time of a frame. Call this once for each frame, in the order of display."""
         if self._last_tick is None:
             self._start(frame)
             tick = max(0, self._stamped(frame) or 0)
@@ -88,7 +88,7 @@ class Clock:
         if tick < last - self._restart_ticks:
             self._zero -= next_turn - tick
             return next_turn
-        # Frames are released in order, so here an earlier stamp is a wrong one.
+        # Frames are released in order, so here an earlier stamp must be wrong.
         is_wrong = self._by_release and tick < last - self.length(frame) // 2
         return next_turn if is_wrong else max(tick, last)
 

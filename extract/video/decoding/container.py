@@ -1,4 +1,4 @@
-"""Opening a video file or pipe, and refusing what is not a video of a kind that is read."""
+"""Opening a video file or pipe, and refusing anything but a video in a supported container."""
 
 import io
 import re
@@ -52,7 +52,7 @@ class Video(NamedTuple):
         return self.stream.codec_context.width * self.stream.codec_context.height
 
     def packets(self, of_every_stream: bool = False) -> Iterator["av.Packet[Any]"]:
-        """The picture's packets, from where the container now stands."""
+        """The picture's packets, or every stream's, from the container's current position."""
         packets = self.container.demux() if of_every_stream else self.container.demux(self.stream)
         # PyAV raises this after the last packet if a stream turned up late, as in broadcasts.
         with suppress(IndexError):
@@ -61,7 +61,8 @@ class Video(NamedTuple):
     def zero_tick(self, picture_start: int) -> int:
         """The stamp at which a player's clock starts.
 
-        That is the picture's, or the sound's if it is earlier by more than a codec's own delay.
+        That is the picture's first stamp, or the sound's if the sound starts earlier by more than a
+        codec's own delay.
         """
         tick = tick_seconds(self.stream)
         sound_starts = [
@@ -75,7 +76,7 @@ class Video(NamedTuple):
 
 
 def tick_seconds(stream: Stream) -> Fraction:
-    """The unit of a stream's stamps."""
+    """The length of one tick of a stream's stamps, in seconds."""
     return as_fraction(stream.time_base)
 
 
@@ -86,7 +87,7 @@ def as_fraction(ratio: Any) -> Fraction:
 
 @contextmanager
 def open_video(source: Path | BinaryIO) -> Iterator[Video]:
-    """A video in a file that can seek. FFmpeg's errors in reading it become `VideoError`s."""
+    """Open a video in a file that can seek. FFmpeg's errors become `VideoError`s."""
     with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
         file.seek(0)
         head = file.read(SIGNATURE_BYTES)
@@ -102,7 +103,7 @@ def open_container(
     read_bytes: int = READ_BYTES,
     **options: str,
 ) -> InputContainer:
-    """A container of a kind that is read. None of those kinds opens another file or a host."""
+    """Open a container of a supported kind. No such kind can open another file or a host."""
     options |= {"format_whitelist": ",".join(SIGNATURES), "protocol_whitelist": "file"}
     # PyAV 18 fails on tags that are not UTF-8 unless told otherwise, and 19 has no such argument.
     strict_about_tags = hasattr(InputContainer, "metadata_errors")
@@ -110,7 +111,8 @@ def open_container(
     container: InputContainer = av.open(
         file, "r", format_name, container_options=options, buffer_size=read_bytes, **leniency
     )
-    # FFmpeg would read ahead for them, and with B-frames they would be wrong.
+    # FFmpeg would read ahead to make up display times, and with B-frames those times would be
+    # wrong.
     container.flags &= ~MAKE_UP_DISPLAY_TIMES
     return container
 
@@ -128,7 +130,7 @@ def video_in(container: InputContainer) -> Video:
 
 @contextmanager
 def naming_refusals(head: bytes) -> Iterator[None]:
-    """Turn FFmpeg's errors into the reason why a file that begins with `head` is not read."""
+    """Turn FFmpeg's errors into `VideoError`s that say why. `head` is the file's first bytes."""
     if PLAYLIST.match(head):
         raise VideoError(
             "is a playlist or script that points at other files; give the video itself"

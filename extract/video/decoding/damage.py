@@ -11,7 +11,7 @@ LONGEST_REORDERING = 16
 
 
 class Damage:
-    """Follows a decode. A fault spoils the frames from its packet to the next keyframe."""
+    """The faults of a decode. Each spoils the frames from its packet to the next keyframe."""
 
     def __init__(self) -> None:
         self.faults = 0
@@ -28,11 +28,11 @@ class Damage:
         return bool(self._unhealed)
 
     def contain(self, packet: int) -> None:
-        """Have a fault in this packet spoil no other frame."""
+        """Note that no other frame depends on this packet, so a fault in it spoils only its own."""
         self._contained.append(packet)
 
     def add_keyframe(self, packet: int, must_give_frame: bool) -> None:
-        """Record a packet that the container flags. Decoders do not flag all such frames."""
+        """Record a packet that the container flags as a keyframe. Decoders miss some of these."""
         self._keyframes.append(packet)
         if must_give_frame:
             self._awaited.append(packet)
@@ -46,17 +46,18 @@ class Damage:
             self._unhealed.append(packet)
 
     def may_explain_gap(self, beside: Decoded) -> bool:
-        """Whether frames may have been lost next to this one."""
+        """Whether damage may have cost frames next to this frame."""
         return self.is_unhealed or beside.packet <= self._losses_until
 
     def spares(self, decoded: Decoded) -> bool:
-        """Whether the next frame in the order of display is intact."""
+        """Whether a frame is intact. Call this once for each frame, in the order of display."""
         frame, packet, _ = decoded
         while self._awaited and self._awaited[0] <= packet and frame.pict_type != PictureType.B:
             if (keyframe := self._awaited.popleft()) != packet:
                 self.add_fault(keyframe)
         if frame.key_frame or packet in self._keyframes:
-            # With intra refresh a "keyframe" only begins the healing, which the next one ends.
+            # With intra refresh a "keyframe" only begins the healing, and the next keyframe ends
+            # it.
             healed_before = packet if frame.pict_type == PictureType.I else self._last_keyframe
             self._unhealed = [fault for fault in self._unhealed if fault >= healed_before]
             self._last_keyframe = packet

@@ -11,7 +11,10 @@ from av.video.stream import VideoStream
 from tapjepa.extract.video.decoding.container import as_fraction
 
 NEARLY_SQUARE = 0.01
-"""Scaling 1080p to 456x256 leaves pixels of 512:513. Resampling those would only blur them."""
+"""Pixels this near to square count as square, since resampling would only blur them.
+
+For example, scaling 1080p to 456x256 leaves pixels of 512:513.
+"""
 
 
 class Decoded(NamedTuple):
@@ -27,7 +30,7 @@ class Undecodable(Exception):
 
 
 class Decoder:
-    """Decodes one stream on one thread: more would hold frames back, and report errors late."""
+    """Decodes one stream, on one thread: more threads would delay frames and errors."""
 
     def __init__(self, stream: VideoStream) -> None:
         self._context = context = stream.codec_context
@@ -41,7 +44,7 @@ class Decoder:
         self._overruling_shape = stated if stated != as_fraction(context.sample_aspect_ratio) else 0
 
     def decode(self, packet: "av.Packet[VideoStream]", number: int) -> list[Decoded]:
-        """The frames that a packet releases, which may be those of earlier packets."""
+        """Decode a packet, and return the frames that come out. They may be earlier packets'."""
         packet.opaque = tag = _PacketTag(number)
         frames = self._send(packet)
         coded_shape = as_fraction(self._context.sample_aspect_ratio)
@@ -50,7 +53,7 @@ class Decoder:
         return list(map(_traced, frames))
 
     def drain(self) -> list[Decoded]:
-        """The frames still held. The decoder can then start again at a keyframe."""
+        """The frames that the decoder still holds. It can then start again at a keyframe."""
         try:
             return list(map(_traced, self._send(None)))
         except Undecodable:
@@ -74,7 +77,7 @@ class Decoder:
 
 
 class _PacketTag:
-    """Travels through the decoder, from a packet to its frame."""
+    """A packet's number and pixel shape, which the decoder hands on to the packet's frame."""
 
     def __init__(self, packet: int) -> None:
         self.packet, self.pixel_shape = packet, Fraction(1)

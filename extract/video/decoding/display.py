@@ -1,4 +1,4 @@
-"""The picture that a player shows for a decoded frame: its shape, its turn and its colours."""
+"""The picture that a player shows for a decoded frame: square pixels, upright, and not HDR."""
 
 import struct
 from fractions import Fraction
@@ -24,7 +24,7 @@ KNEE = 0.35
 """Light up to this level is left as it is."""
 LEVELS = 2**16
 STRIP_PIXELS = 2**15
-"""So many are converted at a time, which keeps the work in the processor's cache."""
+"""How many pixels are converted at a time, to keep the work in the processor's cache."""
 
 BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 BT2020_TO_BT709 = [
@@ -36,7 +36,7 @@ P3_TO_BT709 = [[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.
 
 
 class Display:
-    """Shows frames in standard-range RGB, with square pixels, mirrored and turned.
+    """Turns frames into standard-range RGB images with square pixels, mirrored and rotated.
 
     It keeps FFmpeg's conversion tables from one frame to the next.
     """
@@ -57,7 +57,7 @@ class Display:
         if shown_width != frame.width:
             image = image.resize((max(1, shown_width), frame.height), Image.Resampling.BICUBIC)
         if _is_mirrored(frame):
-            # Any mirroring is this one, followed by the rotation that FFmpeg reports.
+            # Any mirroring equals this flip, followed by the rotation that FFmpeg reports.
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
@@ -108,7 +108,8 @@ def _displayed(signal: NDArray[Any], curve: int) -> Light:
 def _compressed(light: Light) -> Light:
     """A Möbius curve, which leaves the knee with a slope of 1 and takes PQ's peak to 1.
 
-    It is applied to a pixel's brightest channel, and the others follow, so that hues stay.
+    It is applied to a pixel's brightest channel, and the other channels are scaled alike, so that
+    hues stay.
     """
     bend = 1 / (1 - KNEE) - 1 / (PQ_PEAK_NITS / WHITE_NITS - KNEE)
     excess = np.maximum(light.max(axis=0) - KNEE, 0)

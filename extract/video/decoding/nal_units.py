@@ -1,4 +1,4 @@
-"""What the headers of an H.264 or HEVC packet promise about its picture."""
+"""What the headers of an H.264 or HEVC packet say about its picture, without decoding it."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,14 @@ B_SLICE_STARTS = frozenset(
 
 
 class PacketFacts(NamedTuple):
-    """What holds for one packet. For a packet that cannot be parsed, nothing does."""
+    """What a packet's headers say of its picture. All are false if it cannot be parsed."""
 
     is_entry: bool = False
     """An IDR picture, or HEVC's CRA: nothing shown from here on refers to an earlier packet."""
     is_disposable: bool = False
-    """No other picture refers to this one."""
+    """No other picture refers to this picture."""
     is_b_frame: bool = False
-    """An H.264 B-frame."""
+    """Known only for H.264."""
 
 
 class UnitParser:
@@ -41,7 +41,7 @@ class UnitParser:
         """Whether a packet has brought a size or other settings that the file's header lacks."""
 
     def parse(self, packet: memoryview) -> PacketFacts:
-        """What holds for the next packet."""
+        """The facts of the stream's next packet."""
         at, carried = 0, set()
         while at + 5 < len(packet):
             start = at + 4

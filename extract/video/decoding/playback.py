@@ -16,11 +16,11 @@ from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat
 PLACEHOLDER_BYTES = 16
 """An MPEG-4 packet up to this size only says that nothing has changed."""
 LOSS_FLAG_LEAD = 2
-"""FFmpeg flags a break in MPEG-TS's counter this many packets before the first one after it."""
+"""FFmpeg flags a loss in MPEG-TS this many packets before the packet that follows the loss."""
 
 
 class Played(NamedTuple):
-    """A frame's turn on the screen, in ticks of the stream's time base."""
+    """A frame and its time on the screen, in ticks of the stream's time base."""
 
     tick: int
     end_tick: int
@@ -33,8 +33,8 @@ class Played(NamedTuple):
 class Playback:
     """The frames of a video in the order of display, each as soon as the decoder gives it.
 
-    A packet that merely gives no frame is no fault. Nor is a copy that was cut between two
-    keyframes damaged: it shows nothing until the next.
+    A packet that merely gives no frame is no fault. A copy that was cut between two keyframes is
+    not damaged either: it shows nothing until its first keyframe.
     """
 
     def __init__(self, video: Video, beat: Heartbeat) -> None:
@@ -78,13 +78,14 @@ class Playback:
                 if is_mpeg4 and damage.is_unhealed:
                     decoder.reread_header()
             if keyframe is None:
-                # Some decoders would draw it on grey.
+                # Some decoders would draw a frame that precedes the first keyframe on grey.
                 continue
             # A decoder often misses a loss. Before a keyframe, the break may be only a join.
             if number in after_loss and not packet.is_keyframe:
                 damage.add_fault(number)
             after_loss.discard(number)
-            # In an open group, such a picture refers to what precedes its keyframe.
+            # In an open group, a picture that is shown before its keyframe refers to the previous
+            # group.
             is_leading = _is_shown_before(packet, keyframe)
             if is_disposable or (is_leading and damage.is_unhealed):
                 damage.contain(number)
@@ -96,7 +97,10 @@ class Playback:
         yield from decoder.drain()
 
     def _is_indexed_as_keyframe(self, packet: "av.Packet[VideoStream]") -> bool:
-        """Damage can cost a packet its flag. The index tells that from a cut."""
+        """Whether the index calls the first packet a keyframe.
+
+        Damage can cost a packet its flag, and the index tells such damage from a cut.
+        """
         index = self._video.stream.index_entries
         return (
             len(index) > 0

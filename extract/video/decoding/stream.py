@@ -1,4 +1,4 @@
-"""The frames of a file or a live stream, one at a time as they arrive."""
+"""The frames of a file or a live stream as they arrive, and opening a pipe for FFmpeg."""
 
 import io
 from collections.abc import Callable, Generator, Iterator
@@ -28,12 +28,12 @@ from tapjepa.extract.video.decoding.playback import Playback
 from tapjepa.extract.video.decoding.watchdog import Watchdog
 
 PROBE_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5)
-"""How much of a stream FFmpeg may study. Each is tried only if the one before was too little."""
+"""How much of a stream FFmpeg may probe. Each length is tried if the last was too short."""
 MAX_INDEX_BYTES = 200_000_000
 
 
 class StreamFrame(NamedTuple):
-    """What is on the screen from `seconds` until the next frame, on the file readers' clock."""
+    """A frame, shown from `seconds` until the next. Times agree with the file readers'."""
 
     seconds: Fraction
     end_seconds: Fraction
@@ -41,7 +41,7 @@ class StreamFrame(NamedTuple):
     image: Callable[[], Image.Image]
     """Makes the image that a player shows. It may be called late, but by one thread at a time."""
     is_stand_in: bool
-    """Whether this frame is damaged, so that `image` gives the last intact one."""
+    """Whether this frame is damaged, so that `image` gives the last intact frame."""
     image_seconds: Fraction
     """When `image` was first shown. For a stand-in that is before `seconds`."""
 
@@ -49,9 +49,9 @@ class StreamFrame(NamedTuple):
 def stream_frames(
     source: Path | BinaryIO, watchdog: Watchdog | None = None
 ) -> Generator[StreamFrame, None, None]:
-    """A plain decode, which reads no further than the frame that it gives.
+    """Decode a file or a stream from its start, reading no further than each frame needs.
 
-    Times never go back. Of two frames with one time, the later is the one shown.
+    Times never go back. If two frames have the same time, the later frame is shown.
     """
     display, intact, intact_seconds = Display(), None, Fraction(0)
     watchdog = watchdog or Watchdog()
@@ -82,7 +82,7 @@ def _opened(source: Path | BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
 
 @contextmanager
 def _open_pipe(file: BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
-    """A video in a file that cannot seek. FFmpeg's errors become `VideoError`s.
+    """Open a video in a file that cannot seek. FFmpeg's errors become `VideoError`s.
 
     Read it in the watchdog's thread: in the main thread, PyAV would swallow a Ctrl-C.
     """
@@ -110,14 +110,20 @@ def _open_pipe(file: BinaryIO, watchdog: Watchdog) -> Iterator[Video]:
 
 
 def _has_met_every_stream(container: InputContainer) -> bool:
-    """The clock depends on when the sound starts, and the decoder on the picture's header."""
+    """Whether probing has found the picture's header and the sound's start.
+
+    The decoder needs the header, and the clock depends on when the sound starts.
+    """
     codecs = (stream.codec_context for stream in container.streams.video)
     has_picture = any(codec and codec.format for codec in codecs)
     return has_picture and all(sound.start_time is not None for sound in container.streams.audio)
 
 
 class _Pipe(io.RawIOBase):
-    """Gives what has arrived rather than a full buffer. While recording, it can start again."""
+    """A pipe whose reads return what has arrived, without waiting for a full buffer.
+
+    While `is_recording` is set it keeps what it has read, so that it can be rewound.
+    """
 
     def __init__(self, file: BinaryIO, watchdog: Watchdog) -> None:
         self._read_file, self._watchdog = getattr(file, "read1", file.read), watchdog

@@ -24,7 +24,7 @@ class Watchdog:
         self._is_abandoned = False
 
     def beat(self) -> None:
-        """The decoder's heartbeat. It also ends a step that was abandoned, if that step runs on."""
+        """The decoder's heartbeat. It raises an error in a step that has been abandoned."""
         if self._is_abandoned:
             raise VideoError("is no longer being read")
         self._silent_seconds = 0.0
@@ -39,7 +39,7 @@ class Watchdog:
             self._silent_seconds = 0.0
 
     def call(self, step: Callable[[], T]) -> T:
-        """The result of one step."""
+        """Run one step in a thread, and return its result."""
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -63,6 +63,6 @@ class Watchdog:
         raise VideoError(f"hung its decoder for {self._timeout_seconds:g} s")
 
     def each(self, items: Iterator[T]) -> Iterator[T]:
-        """Each item as a step of its own. None is made before it is asked for."""
+        """Pass on an iterator's items, fetching each as a step, and only once it is asked for."""
         while (item := self.call(lambda: next(items, None))) is not None:
             yield item

@@ -25,7 +25,7 @@ Span = tuple[Fraction, Fraction]
 
 
 class Measures(NamedTuple):
-    """What is learnt of a source without playing it."""
+    """A source's lengths and frame rate, which are learnt without playing it."""
 
     picture_seconds: float
     end_seconds: float
@@ -37,7 +37,7 @@ class Measures(NamedTuple):
 
 
 def measure_whole(path: Path, beat: Heartbeat) -> Measures:
-    """The measures of a video, once the file is seen to hold what they count."""
+    """Measure a video, and refuse it if the file is truncated or has holes."""
     with open_video(path) as video:
         # Only MP4's index lists every packet. Other headers say the same of a truncated file.
         has_full_index = video.format_name == "mov" and video.stream.duration
@@ -67,7 +67,11 @@ def require_few_blanks(video: Video, blanks: Sequence[bool]) -> None:
 
 
 def _is_hdr(video: Video, path: Path, beat: Heartbeat) -> bool:
-    """Broadcasts name HLG only beside their pictures, so in doubt the first one is decoded."""
+    """Whether a video is HDR.
+
+    Broadcasts name HLG only in their frames and not in the header, so in doubt the first frame is
+    decoded.
+    """
     codec = video.stream.codec_context
     is_deep = codec.format is not None and any(part.bits > 8 for part in codec.format.components)
     if codec.color_trc in HDR_CURVES:
@@ -135,7 +139,10 @@ class _Recordings:
         self._spans[-1] = min(start, stamp), max(end, stamp + (packet.duration or 0))
 
     def _starts_again(self, dts: int | None) -> bool:
-        """Display times cannot tell: at a low frame rate, those of B-frames go back by seconds."""
+        """Whether decoding times have jumped back, so that a second recording begins.
+
+        Display times cannot tell: at a low frame rate, B-frames go back by seconds.
+        """
         if dts is None or self._last_dts is None:
             return False
         return dts < self._last_dts - self._restart_ticks

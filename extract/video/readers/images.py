@@ -21,7 +21,7 @@ IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
 FLOW_SERIES = re.compile(r"(^|/)(u/|v/|flow_[xy])")
 MAX_IMAGE_BYTES = 250_000_000
 STRAY_FRACTION = 0.1
-"""Images named otherwise are passed over while they are fewer than this fraction of the frames."""
+"""Images of another series are ignored if they are under this fraction of the main series."""
 
 
 class ImageName(NamedTuple):
@@ -45,7 +45,7 @@ def numbered_image(name: str) -> ImageName | None:
 
 
 class ImageReader:
-    """Images numbered from 0 or from 1. The first shows time 0, and each lasts 1 / rate."""
+    """Reads images numbered from 0 or 1. The first shows time 0, and each lasts 1 / rate."""
 
     def __init__(self, path: Path, rate: Fraction, beat: Heartbeat) -> None:
         self._beat = beat

@@ -14,12 +14,12 @@ from tapjepa.extract.video.timeline import LONGEST_FRAME_SECONDS, Heartbeat, Tim
 
 PROGRESSIVE_OR_UNKNOWN = (0, 1)
 ENTRY_EVERY_SECONDS = 2
-"""Some cameras flag other keyframes between their entries. That is harmless up to this distance."""
+"""Some cameras flag keyframes that are not entries. Entries this close make that harmless."""
 
 
 @dataclass(frozen=True)
 class Packets:
-    """A stream with one picture a packet. Packets count in the order of decoding."""
+    """The packets of a stream with one picture a packet, numbered in the order of decoding."""
 
     pts: Ints
     disposable: Mask
@@ -41,7 +41,7 @@ class Packets:
         return int(self.entries[after - 1])
 
     def dependants(self, packet: int) -> Mask:
-        """The frames that may refer to a packet: those decoded from it to the next entry."""
+        """The frames that may refer to a packet: the frames decoded from it to the next entry."""
         if self.disposable[packet]:
             return np.asarray(self.shown == packet)
         later = self.entries[self.entries > packet]
@@ -50,7 +50,10 @@ class Packets:
 
 
 def prove_seekable(path: Path, beat: Heartbeat) -> Packets | None:
-    """The packets of progressive H.264 or HEVC in MP4 or MKV, if they tell all that is shown."""
+    """A video's packets, if they prove that seeking gives the frames of a plain decode.
+
+    Only progressive H.264 or HEVC in MP4 or MKV can qualify.
+    """
     with open_video(path) as video:
         parser = unit_parser(video.stream)
         has_index = video.format_name in ("mov", "matroska")

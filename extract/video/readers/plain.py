@@ -18,7 +18,7 @@ from tapjepa.extract.video.timeline import Heartbeat, Timeline, require_few_faul
 
 
 class PlainReader:
-    """Decodes once to learn which frames there are, and again for each `read`.
+    """A reader that decodes a video once to list its frames, and again for each `read`.
 
     With `until_ns`, the timeline stops shortly after that instant.
     """
@@ -54,7 +54,8 @@ def _play_through(path: Path, beat: Heartbeat, until_ns: int | None) -> Timeline
     if not rows:
         raise VideoError("has no decodable frame")
     ticks, packets, is_intact = np.array(rows, np.int64).T
-    # A B-frame is shown before the frame that it refers to, so before that is known to be corrupt.
+    # A B-frame is shown before the frame that it refers to, so before that frame is known to be
+    # corrupt.
     damaged_packets = np.where(is_intact, np.iinfo(np.int64).max, packets)
     first_damaged_later = np.minimum.accumulate(damaged_packets[::-1])[::-1]
     return Timeline(ticks, tick, played.end_tick, packets < first_damaged_later)

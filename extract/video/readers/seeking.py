@@ -18,11 +18,11 @@ from tapjepa.extract.video.readers.packets import Packets
 from tapjepa.extract.video.timeline import DamageFound, Heartbeat
 
 SEEK_OVER_PACKETS = 120
-"""A shorter distance is read through, without decoding."""
+"""Seek only to skip more packets than this. Fewer are read through, without decoding."""
 
 
 class SeekingReader:
-    """Decodes from the entry before each wanted frame, and checks every frame that comes out."""
+    """A reader that decodes from the entry before each wanted frame, and checks every frame."""
 
     def __init__(self, path: Path, packets: Packets, beat: Heartbeat) -> None:
         self.path, self.packets, self.beat = path, packets, beat
@@ -59,7 +59,7 @@ class SeekingReader:
         return runs
 
     def _intact(self, run: Ints, decoder: Decoder, cursor: "_Cursor") -> Iterator[Decoded]:
-        """A run's frames, each held back until all that it may refer to has come out whole."""
+        """A run's frames, each held back until every frame that it may refer to proves intact."""
         visible = run[self._is_shown[run]]
         due = visible[np.argsort(self.packets.pts[visible])]
         references = np.where(self.packets.disposable[due], len(self.packets.pts), due)
@@ -91,7 +91,7 @@ class SeekingReader:
 
 
 class _Cursor:
-    """Fetches packets by their rising numbers, and knows each by its stamp."""
+    """Fetches packets by their numbers, which must rise, and recognises each by its stamp."""
 
     def __init__(self, video: Video, packets: Packets, beat: Heartbeat) -> None:
         self._video, self._packets, self._beat = video, packets, beat
@@ -100,7 +100,7 @@ class _Cursor:
     def packet(self, number: int) -> "av.Packet[VideoStream]":
         pts, entries = self._packets.pts, self._packets.entries
         if number - self._position > SEEK_OVER_PACKETS:
-            # A container may seek to the keyframe after its target, so aim at the one before.
+            # A container may seek to the keyframe after its target, so aim one entry earlier.
             before = entries[max(0, int(np.searchsorted(entries, number)) - 1)]
             self._video.container.seek(int(pts[before]), stream=self._video.stream)
             self._upcoming = self._video.packets()

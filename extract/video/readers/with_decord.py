@@ -20,11 +20,11 @@ from tapjepa.extract.video.timeline import Heartbeat
 BURST_BYTES = 400_000_000
 EIGHT_BIT_420 = ("yuv420p", "yuvj420p")
 MAX_PIXELS = 1280 * 720
-"""decord decodes and converts every frame, which on larger ones is nearly all of the cost."""
+"""decord decodes and converts every frame, which for larger frames is nearly all the cost."""
 
 
 def suits_decord(reader: SeekingReader) -> bool:
-    """Whether decord gives the frames of a plain decode of this stream, which must be small."""
+    """Whether a stream's frames are small, and decord would give those of a plain decode."""
     if not reader.packets.is_simple or not importlib.util.find_spec("decord"):
         return False
     with open_video(reader.path) as video:
@@ -44,7 +44,7 @@ def suits_decord(reader: SeekingReader) -> bool:
 class DecordReader:
     """A reader that uses decord until its first complaint, and PyAV from then on.
 
-    decord counts frames, so one that is lost shifts all the rest into the future. It tells of that
+    decord counts frames, so a lost frame shifts all the rest into the future. It reports a loss
     only on standard error.
     """
 
@@ -84,7 +84,7 @@ class DecordReader:
             return
 
     def _bursts(self, frames: Sequence[int], most: int) -> Iterator[list[int]]:
-        """At most `most` frames, cut at keyframes where possible, and wherever a seek pays."""
+        """Split frames into bursts of up to `most`: at keyframes if possible, and before seeks."""
         keyframes = [self.fallback.packets.entry_before(frame) for frame in frames]
         start = 0
         while start < len(frames):
@@ -114,7 +114,10 @@ class DecordReader:
 
 @contextmanager
 def _beating_while_reading(beat: Heartbeat) -> Iterator[None]:
-    """decord reads a whole file to open it, which can take minutes on a shared disk."""
+    """Keep the heartbeat going for as long as this process reads from the disk.
+
+    decord reads a whole file to open it, which can take minutes on a shared disk.
+    """
     over, process = threading.Event(), psutil.Process()
 
     def watch() -> None:

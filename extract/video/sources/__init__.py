@@ -1,1 +1,1 @@
-"""Finding each video's file, and checking that it is the one that a store knows."""
+"""Finding each video's file, and checking it against the file that a store has recorded."""

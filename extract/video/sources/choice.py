@@ -30,10 +30,12 @@ class ChosenSource(NamedTuple):
 def choose_source(
     candidates: Sequence[Source], recorded: RecordedSource | None, is_needed: bool, beat: Heartbeat
 ) -> Iterator[ChosenSource]:
-    """A decoding task. For a video whose clips are all stored, it gives only a changed source.
+    """A decoding task that chooses a video's source.
 
-    A store stays with the source that it knows, wherever that has moved. Deleting that one does
-    not make a change of another kind of source, or of a copy that was there all along.
+    A store stays with its recorded source, wherever that file has moved. For a video whose clips
+    are all stored (`is_needed` is false), the task gives a source only if the source has changed.
+    If the recorded file is deleted, neither a source of another kind nor a copy that was there all
+    along counts as a change.
     """
     ids: dict[Source, str] = {}
 

@@ -1,6 +1,7 @@
-"""Knowing a source by its content, whatever its name, place and times.
+"""Identifying a source by its content, whatever its name, place and dates.
 
-These ids are kept in stores. A change to how they are made would disown every stored clip.
+These ids are kept in stores. A change to how they are made would part every stored clip from its
+source.
 """
 
 import hashlib
@@ -14,7 +15,10 @@ SAMPLED_IMAGES, IMAGE_SAMPLES, IMAGE_SAMPLE_BYTES = 128, 4, 2**13
 
 
 def content_id(path: Path) -> str:
-    """32 hex digits for a video, tar or image folder. Of a large one, about 4 MB are read."""
+    """The id of a video, tar or image folder, in 32 hex digits.
+
+    Only about 4 MB of a large source are read.
+    """
     if path.is_dir():
         named = ((numbered_image(image.name), image) for image in path.iterdir())
         images = [image for _, image in sorted((name.number, i) for name, i in named if name)]

@@ -1,6 +1,6 @@
 """Finding the files and folders that a video's id names.
 
-An id is only ever compared with names that a folder lists. None becomes a path, so none can lead
+An id is only ever compared with names that a folder lists. No id becomes a path, so no id can lead
 out of the roots.
 """
 
@@ -25,17 +25,17 @@ UNREAD_SUFFIXES = (
     *(".ogv", ".mxf", ".dv", ".rm", ".rmvb", ".nut", ".y4m", ".gif", ".ivf", ".wtv", ".mjpeg"),
     *(".h264", ".264", ".h265", ".265", ".hevc", ".m2v", ".m3u", ".m3u8", ".mpd", ".ffconcat"),
 )
-"""Such files are found, so that they are refused for their true reason and not called missing."""
+"""Unsupported kinds of video. The search finds them, so that they are not called missing."""
 FLOW_FOLDERS = ("flow", "flow_frames")
 SEARCH_DEPTH = 6
 IMAGES_THAT_END_A_LISTING = 200
 
 
 class NameFit(NamedTuple):
-    """How a source's name falls short of the one in the annotations."""
+    """How a source's name falls short of the name in the annotations."""
 
     is_outranked: bool = False
-    """Another source has the named ending or path. Only a store that knows this one reads it."""
+    """Another source has the named ending or path, and wins unless a store recorded this one."""
     has_other_ending: bool = False
     has_other_case: bool = False
 
@@ -61,7 +61,7 @@ class Match(NamedTuple):
 
 
 class Search:
-    """The videos, frame folders and tars below some roots, for a dataset with these ids."""
+    """A search for a dataset's videos, frame folders and tars below some root folders."""
 
     def __init__(self, roots: Sequence[Path], video_ids: Collection[str]) -> None:
         self._roots = roots
@@ -81,7 +81,10 @@ class Search:
         self._named_by_path = {path for paths in self._below_roots.values() for path in paths}
 
     def matches(self, video_id: str, endings: Sequence[str]) -> list[Match]:
-        """What an id names, best first. `endings` are those that the annotations give it."""
+        """The sources that an id names, best first.
+
+        `endings` are its endings in the annotations.
+        """
         parts, from_root = _parts(video_id), self._below_roots.get(video_id, {})
         name = "/".join(parts)
         ending_so = {} if video_id.startswith("./") else self._walked.get(name.casefold(), {})
@@ -90,7 +93,7 @@ class Search:
             path: set(map(spelling, _tails(path, kind, len(parts)))) for path, kind in found.items()
         }
         in_other_case = {path for path in found if name not in spelt[path]}
-        # No id takes a file that another names more exactly, by its letter case or by its path.
+        # No id takes a file that another id names more exactly, by its letter case or by its path.
         taken = {path for path in in_other_case if not self._ids.isdisjoint(spelt[path])}
         taken |= (found.keys() & self._named_by_path) - from_root.keys()
         paths = [path for path in found if path not in taken]
@@ -133,7 +136,7 @@ def _rank(match: Match) -> tuple[bool, bool, bool, int, bool]:
 
 
 def _names(path: Path, is_folder: bool) -> set[str]:
-    """A name with and without its ending. A folder of frames may have that of its video."""
+    """A name with and without its ending. A folder of frames may have its video's ending."""
     name = path.absolute().name
     return {name, FILE_ENDING.sub("", name) if is_folder else path.stem}
 

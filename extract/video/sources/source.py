@@ -21,9 +21,12 @@ from tapjepa.extract.video.sources.search import EXACT, Kind, NameFit, Search
 from tapjepa.extract.video.timeline import FrameReader, Heartbeat
 
 LENGTH_SLACK_SECONDS = 0.2
-"""A copy that lacks more of its beginning could show a training clip its own action."""
+"""How far a copy's length may be from the listed length.
+
+A copy that lacked more of its beginning could show a training clip its own action.
+"""
 FEWER_IMAGES, MORE_IMAGES = 6, 16
-"""Official tars hold up to a dozen frames more than duration x rate."""
+"""How many images may be missing or extra. Official tars have up to a dozen extra."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Source:
     """What the user should know of how `first_whole` chose this source."""
     fit: NameFit = EXACT
     is_official: bool = False
-    """An id of EK-100 names one recording, so files of that name are copies at other sizes."""
+    """Whether the id is EK-100's, so that all files of that name are copies at other sizes."""
     measures: Measures | None = None
     """Known once `first_whole` has chosen this source."""
 
@@ -60,7 +63,7 @@ class Source:
         return DecordReader(reader) if use_decord and suits_decord(reader) else reader
 
     def require_whole(self, beat: Heartbeat) -> Measures:
-        """Refuse a source that is truncated, has holes, or has not the listed length."""
+        """Measure the source, and refuse it if it is truncated, has holes or has a wrong length."""
         if self.kind != "video":
             seconds = self._open_images(beat).timeline.end_seconds
             return Measures(seconds, seconds, seconds, float(self._image_rate()))
@@ -107,7 +110,7 @@ class Source:
 def find_sources(
     roots: Sequence[Path], video_ids: Collection[str], annotations: Annotations
 ) -> dict[str, list[Source]]:
-    """The candidates for each video, best first."""
+    """The candidate sources of each video, best first."""
     search = Search(roots, {*video_ids, *annotations.videos, *annotations.video_ids})
     candidates = {}
     for video in sorted(video_ids):
@@ -125,7 +128,8 @@ def first_whole(
 ) -> Iterator[Source]:
     """A decoding task that gives the best candidate that is whole, with its `passed_over`.
 
-    A name that fits two different videos is refused, unless one has the content `replaced_id`.
+    A name that fits two different videos is refused, unless one of the two is the file being
+    replaced, whose content id is `replaced_id`.
     """
     candidates = [source for source in candidates if not source.fit.is_outranked] or candidates
     faults = []
@@ -159,7 +163,10 @@ def _other_contents(chosen: Source, rest: Sequence[Source], beat: Heartbeat) -> 
 def _require_no_rival(
     chosen: Source, others: Mapping[Source, str], replaced_id: str | None, beat: Heartbeat
 ) -> None:
-    """A rival is whole, has other content, and has the name as exactly as the chosen source."""
+    """Refuse a name that also fits a rival: a whole source with other content.
+
+    A rival's name must fit as exactly as the chosen source's does.
+    """
     if chosen.is_official or not others:
         return
     paths = {content_id(chosen.path): chosen.path}

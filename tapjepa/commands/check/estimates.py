@@ -20,7 +20,7 @@ SAMPLE_CLIPS = 16
 
 
 class Machine(NamedTuple):
-    """What a job is planned for. A disk that is not given is the work folder's."""
+    """The machine that a job is planned for. Without `disk_gb`, the work folder's disk counts."""
 
     rates: Rates
     disk_gb: float | None = None
@@ -146,7 +146,7 @@ def _timed_training(cost: JobCost, options: Options) -> tuple[str, Stage]:
 
 
 def format_flops(count: float) -> str:
-    """As in "2.57 EFLOP"."""
+    """A number of FLOPs for a message, as in "2.57 EFLOP"."""
     for unit, size in (("EFLOP", 1e18), ("PFLOP", 1e15), ("TFLOP", 1e12)):
         if count >= size:
             return f"{count / size:,.3g} {unit}"
@@ -154,5 +154,5 @@ def format_flops(count: float) -> str:
 
 
 def _format_hours(seconds: float) -> str:
-    """As in "11.5 hours"."""
+    """A time for a message, as in "11.5 hours"."""
     return f"{seconds / 3600:,.{1 if seconds > 3600 else 3}f} hours"

@@ -43,18 +43,21 @@ Stage = dict[str, float]
 
 @dataclass(frozen=True)
 class JobCost:
-    """The extraction that is left, and one run. Clips are one replica's, over all epochs."""
+    """The cost of the extraction that is left, and of one run.
+
+    The trained and scored clips are counted for one replica, over all epochs.
+    """
 
     recipe: Recipe
     shape: ProbeShape
-    """Of the attentive probe, also where the recipe names another."""
+    """The shape of our own probe, which stands in if the recipe names a user's module."""
     extraction_flops: float
     extraction_bytes: int
     extracted_clips: int
     scan_clips: int
-    """How many of those are the scan's."""
+    """How many of the extracted clips are the scan's."""
     decoded_seconds: float
-    """How much video the clips that are left cover."""
+    """How much video the clips to extract cover."""
     trained_clips: int
     scored_clips: int
     distinct_clips: int
@@ -62,7 +65,7 @@ class JobCost:
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        """It needs no GPU or video, and no weights if they are released ones."""
+        """Count a plan's cost, with no GPU or video. A released backbone needs no weights."""
         layout = plan.layout
         recipe = sized(plan.request.recipe, plan.request.annotations, layout.width)
         run = describe_run(
@@ -99,7 +102,7 @@ class JobCost:
 
     @property
     def training_flops(self) -> float:
-        """Of all the replicas, with their scoring."""
+        """The FLOPs of training all the replicas, and of their scoring."""
         shape = self.shape
         training = self.trained_clips * shape.training_flops
         scoring = self.scored_clips * shape.forward_flops(len(shape.seen))
@@ -113,7 +116,7 @@ class JobCost:
         return (self.trained_clips + self.scored_clips) * clip_bytes(self.shape.stored)
 
     def extraction(self, rates: Rates) -> Stage:
-        """One of the cores feeds the backbone, and the others decode."""
+        """The seconds of each part of extraction. One core feeds the backbone; the rest decode."""
         crops = self.extracted_clips * self.recipe.clip.frames
         video_seconds = self.decoded_seconds + crops * CROP_AS_VIDEO_SECONDS
         written = self.extracted_clips * clip_bytes(self.shape.stored)
@@ -124,7 +127,10 @@ class JobCost:
         }
 
     def training(self, rates: Rates, turns: int = 1) -> Stage:
-        """Clips that fit in half of the memory come from the disk only once."""
+        """The seconds of each part of training.
+
+        Clips that fit in half of the memory come from the disk only once.
+        """
         distinct_bytes = self.distinct_clips * clip_bytes(self.shape.stored)
         fits = distinct_bytes <= rates.memory_bytes / 2
         from_disk = distinct_bytes if fits else turns * self.read_bytes
@@ -145,7 +151,7 @@ class JobCost:
 
     @property
     def kept_bytes(self) -> int:
-        """A finished run's scores and probes."""
+        """The size of a finished run's scores and probes."""
         fused_epochs = self.recipe.fusion.epochs(self.recipe.train.epoch_count)
         kept = max(1, self.recipe.train.folds) * len(fused_epochs)
         numbers = self.scored_clips * sum(self.shape.classes.sizes) + kept * self.shape.parameters
@@ -158,7 +164,7 @@ class JobCost:
 
 
 def _covered_seconds(clips: list[ClipId], window: Window) -> float:
-    """Clips that overlap share their decoding. Every view is taken to be at the usual gap."""
+    """How much video some clips cover, counting overlaps once. All are taken at the usual gap."""
     starts = defaultdict(list)
     for clip in clips:
         starts[clip.video_id].append(clip.start_ns)

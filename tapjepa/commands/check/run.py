@@ -56,7 +56,10 @@ def check(
 
 
 def _survey(plan: Plan, data_roots: list[Path], videos: set[str], options: Options) -> Survey:
-    """A video whose clips are all stored need not be at hand."""
+    """Check the videos and the rows against them.
+
+    A video whose clips are all stored need not be at hand.
+    """
     candidates = find_sources(data_roots, videos, plan.request.annotations)
     needed = {clip.video_id for clip in plan.pending} if plan.store else videos
     at_hand = {video for video in videos if candidates[video]}

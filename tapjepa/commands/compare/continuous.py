@@ -38,7 +38,7 @@ class ContinuousComparison(NamedTuple):
 def compare_continuous(
     root: Path, names: Sequence[str], rows: Rows, by_participant: bool
 ) -> ContinuousComparison:
-    """The baseline, which is the first run's, comes last."""
+    """Compare continuous runs. The last column is the first run's baseline."""
     every_run = runs_to_compare(root, names, rows)
     runs = [folds for folds in every_run if folds[0].recipe.continuous.enabled]
     if not runs or (names and len(runs) < len(every_run)):
@@ -65,7 +65,7 @@ def compare_continuous(
 
 
 def outcomes_of(folds: Folds, rows: Rows) -> tuple[Outcomes, Outcomes]:
-    """Those of a run, and of its baseline."""
+    """The outcomes of a run, and of its baseline."""
     part = scored_part(folds[0], rows)
     if not folds[0].table(part).annotated:
         raise TapJepaError("The test split has no labels, so it cannot be scored.")
@@ -84,7 +84,7 @@ def _tables(comparison: ContinuousComparison) -> list[list[list[str]]]:
 
 
 def as_text(comparison: ContinuousComparison) -> str:
-    """For people."""
+    """A table for each participant, or one table for all."""
     title = f"{comparison.title}, with 95% intervals over videos"
     return "\n\n".join([title, *map(format_table, _tables(comparison))])
 

@@ -26,7 +26,7 @@ from tapjepa.fuse.results import METRIC_NAMES, MetricFigures, Results
 Breakdown = Literal["run", "gap", "class", "replica", "participant"]
 Rows = Literal["holdout", "validation", "test"]
 Folds = list[Run]
-"""Those of a cross-validation, or any other run alone."""
+"""The folds of a cross-validation, or a list of one ordinary run."""
 
 
 @dataclass
@@ -35,12 +35,12 @@ class Row:
 
     run: str
     settings: dict[str, Any]
-    """Those that differ between rows."""
+    """The settings that differ between rows."""
     metrics: MetricFigures
     keys: dict[str, Any] = field(default_factory=dict)
     """Which gap, replica, class or participant of the run it is."""
     difference: MetricFigures | None = None
-    """From the first run, paired."""
+    """The paired difference from the first run."""
     history_gain: MetricFigures | None = None
 
 
@@ -66,7 +66,7 @@ class Comparison(NamedTuple):
 def compare(
     root: Path, names: Sequence[str], sets: Iterable[str], by: Breakdown, rows: Rows, baseline: bool
 ) -> Comparison:
-    """Each run is fused under its own settings, out of fold."""
+    """Compare runs. Each is fused under its own settings, and scored out of fold."""
     runs = runs_to_compare(root, names, rows)
     shared = set.intersection(*(_scored_keys(folds, rows) for folds in runs))
     if note := runs[0][0].shared_videos_note():
@@ -127,7 +127,7 @@ def _finished_runs(work: Work, rows: Rows) -> list[Folds]:
 
 
 def scored_part(run: Run, rows: Rows) -> Part:
-    """The actions that a fold keeps out are its test split."""
+    """The part on which a run is compared. A fold's kept-out actions are its test part."""
     if not run.recipe.train.folds:
         return TEST if rows == "test" else HOLDOUT
     if rows == "test":
@@ -201,7 +201,7 @@ def _one_replica(run: Run, settings: FusionSettings, number: int) -> Fusion:
 
 
 def _differing(settings: list[dict[str, Any]]) -> list[str]:
-    """The extra gaps are left out, since they shape no run."""
+    """The keys of the settings that differ, but for the extra gaps, which shape no run."""
     keys = [key for key in settings[0] if key != "clip.extra_gaps"] if settings else []
     return [key for key in keys if any(other[key] != settings[0][key] for other in settings)]
 

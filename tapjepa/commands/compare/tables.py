@@ -51,7 +51,7 @@ def _leading_cells(rows: list[Row]) -> tuple[list[str], list[list[Any]]]:
 
 
 def _setting(value: Any) -> Any:
-    """As `--set` takes it."""
+    """A setting's value, written as `--set` takes it."""
     if isinstance(value, list):
         return value[0] if len(value) == 1 else ",".join(map(str, value))
     return orjson.dumps(value).decode() if isinstance(value, bool | dict) else value

@@ -42,7 +42,7 @@ def checked_and_sorted(
     videos: Mapping[str, VideoInfo],
     earlier: Mapping[Split, Actions],
 ) -> Actions:
-    """A split, from actions that are in the order of the table's rows."""
+    """Check a split's actions, given in the order of the table's rows, and sort them by id."""
     for split, others in earlier.items():
         if taken := set(others.ids).intersection(actions.ids):
             rows = ((row, name) for row, name in enumerate(actions.ids) if name in taken)
@@ -73,5 +73,5 @@ def late_start(actions: Actions, row: int, videos: Mapping[str, VideoInfo]) -> s
 
 
 def split_file(table: Table, actions: Actions, has_clock_times: bool) -> SplitFile:
-    """Where actions were written that are in the order of the table's rows."""
+    """The file and line of each action. The actions must be in the order of the table's rows."""
     return SplitFile(table.path, dict(zip(actions.ids, table.lines, strict=True)), has_clock_times)

@@ -20,7 +20,7 @@ RowKey = tuple[str, str, int]
 
 @dataclass(frozen=True)
 class Actions:
-    """A table of actions. Those of a split are sorted by id."""
+    """A table of actions. A split's actions are sorted by id."""
 
     ids: list[str]
     video_ids: list[str]
@@ -41,7 +41,7 @@ class Actions:
 
     @classmethod
     def joined(cls, tables: Sequence["Actions"]) -> Self:
-        """The rows of one labelled table after those of another."""
+        """Several labelled tables, end to end."""
         return cls(
             [name for table in tables for name in table.ids],
             [video for table in tables for video in table.video_ids],
@@ -53,7 +53,7 @@ class Actions:
 
     @property
     def row_keys(self) -> list[RowKey]:
-        """Each row's id, video and start. While those stay, it is the same row."""
+        """Each row's id, video and start, which together identify the row across edits."""
         return list(zip(self.ids, self.video_ids, self.start_ns.tolist(), strict=True))
 
     def rows_among(self, keys: Collection[RowKey]) -> Ints:
@@ -73,7 +73,7 @@ class Actions:
         )
 
     def ends_ns(self) -> Ints:
-        """When each of one video's actions ends. Without a stop time, as the next starts."""
+        """When each action of one video ends: at its stop time, or else when the next starts."""
         later = np.append(np.unique(self.start_ns), NEVER)
         next_starts = later[np.searchsorted(later, self.start_ns, side="right")]
         return np.where(self.stop_ns == UNKNOWN_STOP, next_starts, self.stop_ns)
@@ -120,7 +120,7 @@ class Annotations:
     tail_classes: dict[FieldName, list[int]] = field(default_factory=dict)
     unseen_participants: list[str] = field(default_factory=list)
     layout: Literal["epic", "plain"] = "epic"
-    """Which kind of files it was read from."""
+    """Which kind of files the annotations were read from."""
     endings: dict[str, list[str]] = field(default_factory=dict)
     """The file endings, such as `.mp4`, that the tables give a video. Its id has none."""
     files: dict[Split, SplitFile] = field(
@@ -149,10 +149,10 @@ def dataset_classes(annotations: Annotations, trained: Actions) -> Classes:
 
 
 def answerable_labels(annotations: Annotations, trained: Actions) -> Labels:
-    """For each field, the sorted labels that a model of one's own has columns for.
+    """For each field, the sorted labels that a user's own model has columns for.
 
     EK-100's verbs and nouns are published lists. Any other class counts only if it is trained on,
-    because it would otherwise be known from a held-out label.
+    because otherwise only a held-out label could have revealed it.
     """
     labels = {name: np.unique(some) for name, some in trained.labels.items()}
     if annotations.layout == "epic":

@@ -25,7 +25,7 @@ class _Row(NamedTuple):
 
 
 def describe_edits(old: Annotations, new: Annotations) -> str:
-    """As in "2 rows added (a, b); 1 row retimed (c)". Empty if no row has changed."""
+    """The edits in words, as in "2 rows added (a, b); 1 row retimed (c)"; or "" if none."""
     if old.splits.keys() == new.splits.keys() and all(
         _are_equal(actions, new.splits[split]) for split, actions in old.splits.items()
     ):
@@ -55,7 +55,7 @@ def describe_edits(old: Annotations, new: Annotations) -> str:
 
 
 def in_numbering_of(old: Annotations, new: Annotations) -> Annotations:
-    """The new annotations, with the old ones' class numbers. New classes come after those.
+    """The new annotations, renumbered: old classes keep their numbers, and new classes follow.
 
     Plain files number their classes by name, so one new name can move all the numbers.
     """
@@ -79,14 +79,15 @@ def in_numbering_of(old: Annotations, new: Annotations) -> Annotations:
 
 
 def renumbered(actions: Actions, own: LabelSpace, other: LabelSpace) -> Actions:
-    """The actions, with the numbers that another list of the class names gives their labels."""
+    """The actions, with their labels translated from one label space to another."""
     return replace(actions, annotated=own.translate(actions.annotated, other))
 
 
 def corrected(actions: Actions, old: Annotations, new: Annotations) -> Actions:
     """Some of the old rows, with the labels and stop times that the new annotations give them.
 
-    Both must number their classes alike. A row that is gone stays as it was.
+    The old and the new annotations must number their classes alike. A row that is gone stays as it
+    was.
     """
     before, after = _labelled_rows_by_moment(old), _labelled_rows_by_moment(new)
     values = []
@@ -103,7 +104,11 @@ def corrected(actions: Actions, old: Annotations, new: Annotations) -> Actions:
 
 
 def _renamed_classes(old: Annotations, new: Annotations, field: FieldName) -> dict[str, str]:
-    """Each name that has gone, if all its rows and no others now have one name that is new."""
+    """The new name of each renamed class.
+
+    A class counts as renamed if its name has gone, and all its rows and no others now share a new
+    name.
+    """
     old_names, new_names = old.space.names[field], new.space.names[field]
     gone, arrived = set(old_names) - set(new_names), set(new_names) - set(old_names)
     if not (gone and arrived):

@@ -54,7 +54,7 @@ def epic_file(folder: Path, name: str) -> Path | None:
 
 
 def read_epic_files(folder: Path, splits: Sequence[Split]) -> Annotations:
-    """The annotations of those of these splits that have a file."""
+    """Read the annotations of these splits. A split that has no file is left out."""
     space = LabelSpace({field: _class_names(folder, field) for field in OFFICIAL_CLASSES})
     listed = _table(folder, "video_info", ["video_id", "duration", "fps"])
     videos = video_info(listed, "video_id", video_identifier)
@@ -133,7 +133,10 @@ def _stop_ns(cell: str) -> int:
 
 
 def _require_official_clock(table: Table, actions: Actions, videos: dict[str, VideoInfo]) -> None:
-    """Windows never use the frame column, but it betrays files whose times cannot be trusted."""
+    """Refuse a file whose frame column shows that its times cannot be trusted.
+
+    The frame column is used for nothing else.
+    """
     frames = np.array(table.column("start_frame", number_or_nan))
     rate_of = {video: official_jpeg_rate(video) or np.nan for video in set(actions.video_ids)}
     seconds = actions.start_ns / SECOND_NS

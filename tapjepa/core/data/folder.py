@@ -11,7 +11,7 @@ from tapjepa.core.errors import TapJepaError
 
 
 def read_annotations(folder: Path, splits: Sequence[Split] = SPLITS) -> Annotations:
-    """A folder's EPIC_100_*.csv files, or else its plain ones.
+    """Read a folder's EPIC_100_*.csv files, or else its plain csv files.
 
     The first of `splits` must be among the EPIC files, and the others may be left unread. Plain
     files are all read, because together they number the classes.

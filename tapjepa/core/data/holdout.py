@@ -25,10 +25,10 @@ def holdout_split(annotations: Annotations) -> Split:
 
 
 def holdout_fraction(annotations: Annotations, setting: float | Literal["auto"]) -> float:
-    """The meaning of `train.holdout`.
+    """The fraction of videos that `train.holdout` holds out.
 
-    The challenge allows training on validation, and the paper does. One's own validation.csv is
-    there to be scored.
+    With `auto`, most of EK-100's validation is trained on, as the challenge allows and the paper
+    does. A user's own validation.csv is all held out, since it is there to be scored.
     """
     if setting != "auto":
         return setting
@@ -37,7 +37,10 @@ def holdout_fraction(annotations: Annotations, setting: float | Literal["auto"])
 
 
 def holdout_rows(annotations: Annotations, setting: float | Literal["auto"]) -> Ints:
-    """The rows of whole videos. No seed moves them, and a larger hold-out holds a smaller one."""
+    """The held-out rows, which are whole videos.
+
+    No seed changes the choice, and a larger hold-out contains every smaller one.
+    """
     split, fraction = holdout_split(annotations), holdout_fraction(annotations, setting)
     actions = annotations.split(split)
     also_trained = videos_also_in_train(annotations, split)
@@ -57,7 +60,7 @@ def holdout_rows(annotations: Annotations, setting: float | Literal["auto"]) -> 
 
 
 def fold_participants(annotations: Annotations, count: int) -> list[list[str]]:
-    """The participants of train and validation, dealt out in the order of their names."""
+    """Each fold's participants, dealt from train and validation in the order of their names."""
     everyone = sorted(set(_labelled(annotations).participant_ids))
     if count > len(everyone):
         raise TapJepaError(
@@ -73,9 +76,9 @@ def keeping_out(
     split: Split,
     content_ids: Mapping[str, str],
 ) -> Annotations:
-    """Train and validation together, with these participants' actions as `split`.
+    """Pool train and validation, and move these participants' actions to `split`.
 
-    The others' actions are train, except for those in a video that is kept out, or in a copy of it.
+    The other actions become train, unless their video is kept out or is a copy of a kept-out video.
     """
     actions = _labelled(annotations)
     if unknown := sorted(set(participants) - set(actions.participant_ids)):
@@ -93,7 +96,10 @@ def keeping_out(
 
 
 def videos_also_in_train(annotations: Annotations, split: Split) -> set[str]:
-    """The videos of another split that have rows in train too. Files are found in any case."""
+    """The videos of a split that have rows in train too.
+
+    Letter case is ignored, as it is when a video's file is searched for.
+    """
     if split == "train":
         return set()
     trained = {video.casefold() for video in set(annotations.split("train").video_ids)}
@@ -105,7 +111,7 @@ def videos_also_in_train(annotations: Annotations, split: Split) -> set[str]:
 def copies_of(
     trained: Collection[str], others: Collection[str], content_ids: Mapping[str, str]
 ) -> list[str]:
-    """Those of the other videos that have another name than a trained one, and its content."""
+    """The videos of `others` that have a trained video's content under another name."""
     known = {content_ids[video] for video in trained if video in content_ids}
     return sorted(video for video in set(others) - set(trained) if content_ids.get(video) in known)
 
@@ -116,7 +122,7 @@ def _labelled(annotations: Annotations) -> Actions:
 
 
 def _with_trained_classes_first(annotations: Annotations) -> Annotations:
-    """Plain files number their classes from all their labels, and those kept out must move none."""
+    """Renumber a plain dataset's classes, so that kept-out labels shift no trained class."""
     if annotations.layout == "epic":
         return annotations
     names = {}

@@ -35,7 +35,7 @@ def split_codes(codes: Ints) -> tuple[Ints, Ints]:
 
 
 def with_actions(annotated: Labels) -> Labels:
-    """The labels of every field, from those of the annotated ones."""
+    """The labels of every field, given the labels of the annotated fields."""
     if "verb" not in annotated:
         return annotated
     return annotated | {"action": pair_codes(annotated["verb"], annotated["noun"])}
@@ -120,7 +120,7 @@ class Classes:
 
     @classmethod
     def union(cls, several: Sequence["Classes"]) -> Self:
-        """Every class that any of these has, with its largest count."""
+        """Every class that any of several `Classes` has, with its largest count."""
         labels, counts = {}, {}
         for field in several[0].fields:
             known = np.concatenate([one.labels[field] for one in several])
@@ -132,7 +132,7 @@ class Classes:
         return cls.with_pairs(counts, labels["action"]) if several[0].pairs else cls(counts, [])
 
     def including(self, codes: Ints) -> "Classes":
-        """These classes, with a column for each of these pairs too. One field needs none."""
+        """These classes, plus a column for each of these pairs. Unchanged if there are no pairs."""
         if not self.pairs:
             return self
         codes = np.unique(codes)
@@ -175,7 +175,7 @@ class Classes:
         return {field: scores[..., span] for field, span in self.spans.items()}
 
     def prior(self, field: FieldName) -> Floats:
-        """Add-one training frequencies."""
+        """A field's training frequencies, with add-one smoothing."""
         smoothed = self.counts[field] + 1
         prior: Floats = (smoothed / smoothed.sum()).astype(np.float32)
         return prior
@@ -188,7 +188,7 @@ class Classes:
     def or_priors(self, scores: Floats, unscored: Floats | None = None) -> Floats:
         """Scores [clip, class], with the priors for each action that has no clip.
 
-        Those are the rows that are NaN in `unscored`, or else in the scores themselves.
+        Such actions are the rows that are NaN in `unscored`, or else in the scores themselves.
         """
         marks = scores if unscored is None else unscored
         return np.where(np.isnan(marks[:, :1]), self.priors, scores)

@@ -31,13 +31,13 @@ class Moments:
     video_ids: list[str]
     cutoffs_ns: Ints
     now: Ints
-    """The row of the action under way; of several, the one that started last. Or IDLE."""
+    """The row of the action under way, or IDLE. Of several actions, the last to start counts."""
     latest: Ints
     """The row of the action that started last, whether or not it has ended."""
     next: Ints
     """The row of the first action that starts after the instant."""
     wait_ns: Ints
-    """The time until that start. Where there is none, it is longer than any video."""
+    """The time until the next start. If nothing else starts, it is longer than any video."""
     remaining_ns: Ints
     """The time until the video ends. Nothing is known of what comes after that."""
 
@@ -50,7 +50,7 @@ class Moments:
         video_ends_ns: Mapping[str, int],
         horizon_ns: int,
     ) -> Self:
-        """The cut-offs of a scan's points, which rise within each video."""
+        """The moments at the cut-offs of a scan's points, which must rise within each video."""
         cutoffs = points.start_ns - gap_ns
         now, latest, following = np.full((3, len(points)), UNKNOWN)
         waits, remaining = np.zeros((2, len(points)), np.int64)
@@ -67,7 +67,7 @@ class Moments:
         return cls(actions, points.video_ids, cutoffs, now, latest, following, waits, remaining)
 
     def take(self, rows: Ints) -> Self:
-        """These moments."""
+        """The moments of these rows."""
         videos = [self.video_ids[row] for row in rows.tolist()]
         columns = self.cutoffs_ns, self.now, self.latest, self.next, self.wait_ns, self.remaining_ns
         return type(self)(self.actions, videos, *(column[rows] for column in columns))
@@ -75,7 +75,8 @@ class Moments:
     def sees_ahead(self, span_ns: int) -> Mask:
         """Whether each video goes on for long enough to tell if a start comes within a span.
 
-        Near the end only a start could be seen, and never its absence, so neither counts.
+        Near the end only a start could be seen, and never its absence, so such moments do not
+        count.
         """
         return self.remaining_ns >= span_ns
 

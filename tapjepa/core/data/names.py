@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 MAX_ID_CHARACTERS = 1024
 FILE_ENDING = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|m2?ts|ts|3gp|tar)$", re.I)
-"""The endings that are no part of an id. Adding one would change ids that stores already hold."""
+"""The endings that are no part of an id. Adding an ending would change stored ids."""
 
 _OFFICIAL_ID = re.compile(r"p\d\d(_\d+)*")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")

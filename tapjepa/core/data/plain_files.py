@@ -103,7 +103,7 @@ def _has_labels(table: Table, columns: Mapping[FieldName, str]) -> bool:
 
 
 def visible_name(cell: str) -> str:
-    """Spacing and the encoding of accents cannot be seen, so they never tell classes apart."""
+    """A name with its spacing and accents normalised, so that invisible differences vanish."""
     return " ".join(unicodedata.normalize("NFC", cell).split())
 
 
@@ -124,7 +124,7 @@ def _numbers_by_value(name: str) -> tuple[float, str]:
 
 
 def class_names(tables: Sequence[Table], column: str) -> list[str]:
-    """A column's classes, sorted within each table, so that a further table moves none."""
+    """A column's classes, sorted within each table, so that a later table renumbers none."""
     names: list[str] = []
     for table in tables:
         if column not in table.header:
@@ -140,7 +140,10 @@ def class_names(tables: Sequence[Table], column: str) -> list[str]:
 
 
 def require_one_spelling(tables: Sequence[Table], column: str, parse: Callable[[str], str]) -> None:
-    """`Open` or `open.` beside `open` is far more often a slip than a second class."""
+    """Refuse names in a column that differ only in spelling.
+
+    `Open` or `open.` beside `open` is far more often a slip than a second class.
+    """
     spellings: dict[str, str] = {}
     for table in tables:
         faults = {}
@@ -198,7 +201,11 @@ def _actions(table: Table, labels: dict[FieldName, list[int]], taken: Counter[st
 
 
 def column_of_times(table: Table, column: str, parse: Callable[[str], int]) -> list[int]:
-    """A column's times. A spreadsheet may write a thousand as 1,000 or 1.000, which is also one."""
+    """A column's times in nanoseconds.
+
+    A spreadsheet may write a thousand as 1,000 or 1.000, and either could also mean one. Such cells
+    are refused unless the other cells show the decimal mark.
+    """
     cells = table.column(column, str)
     clear = [cell for cell in cells if not GROUPED_DIGITS.fullmatch(cell)]
     decimal_marks = {mark for mark in ".," if any(mark in cell for cell in clear)}
@@ -216,7 +223,7 @@ def column_of_times(table: Table, column: str, parse: Callable[[str], int]) -> l
 
 
 def _made_up_ids(rows: list[tuple[str, int, *tuple[int, ...]]], taken: Counter[str]) -> list[str]:
-    """The video and the start, and a count where those repeat. No id depends on the row order."""
+    """Ids of the video and the start, with a count for repeats. Row order changes no id."""
     ids = [""] * len(rows)
     for row in sorted(range(len(rows)), key=rows.__getitem__):
         video, start_ns, *_ = rows[row]

@@ -165,7 +165,7 @@ def _table(
 
 
 def timestamp_ns(cell: str) -> int:
-    """The nanoseconds of hours:minutes:seconds."""
+    """Parse hours:minutes:seconds, giving nanoseconds."""
     if not (match := _TIMESTAMP.fullmatch(cell)):
         raise ValueError("is not hours:minutes:seconds, as in 00:01:05.12")
     hours, minutes, seconds, fraction = match.groups("")
@@ -174,7 +174,7 @@ def timestamp_ns(cell: str) -> int:
 
 
 def time_ns(cell: str) -> int:
-    """The nanoseconds of seconds, or of hours:minutes:seconds.
+    """Parse seconds or hours:minutes:seconds, giving nanoseconds.
 
     Times past `MAX_SECONDS` pass here, so that the unit can be judged from the whole column.
     """
@@ -188,19 +188,19 @@ def time_ns(cell: str) -> int:
 
 
 def number_or_nan(cell: str) -> float:
-    """A number from 0, with a decimal point or comma."""
+    """Parse a number from 0, with a decimal point or comma. Anything else gives NaN."""
     return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.nan
 
 
 def integer(cell: str) -> int:
-    """A whole number from 0, which a spreadsheet may have written as 3.0."""
+    """Parse a whole number from 0, which a spreadsheet may have written as 3.0."""
     if not (value := number_or_nan(cell)).is_integer():
         raise ValueError("is not a whole number from 0")
     return int(value)
 
 
 def positive_decimal(cell: str) -> float:
-    """A number above 0."""
+    """Parse a number above 0."""
     if not (value := number_or_nan(cell)) > 0:
         raise ValueError("is not a positive number")
     return value

@@ -10,7 +10,7 @@ from tapjepa.core.data.annotations import Actions, VideoInfo
 from tapjepa.core.data.windows import SECOND_NS
 
 LATE_START_SECONDS = 1
-"""An action may start this long after its video ends, since its clip stops as long before it."""
+"""An action may start this long after its video ends, since its clip ends this much earlier."""
 HIGHEST_USUAL_FPS = 60
 BRIEFEST_USUAL_ACTION_SECONDS = 0.25
 
@@ -41,7 +41,10 @@ def advice_on_late_starts(actions: Actions, videos: Mapping[str, VideoInfo], lat
 
 
 def advice_on_huge_times(actions: Actions) -> str:
-    """The same for times past the limit, with no length to go by but that of the actions."""
+    """A sentence on the unit that would fit times past the limit, or "".
+
+    No video's length is used, only the actions' durations and spacing.
+    """
     if np.median(actions.start_ns) < 3600 * SECOND_NS:
         return ""
     # Half a second is brief for an action, and 500 frames are long.
@@ -55,12 +58,12 @@ def fits_minutes(actions: Actions, videos: Mapping[str, VideoInfo]) -> bool:
     ends = video_seconds(actions, videos)
     known = np.isfinite(ends) & (actions.start_ns > 0)
     fits = 60 * (actions.start_ns / SECOND_NS) <= ends + LATE_START_SECONDS
-    # Not all, so that one slip or one short copy does not hide the unit.
+    # Nine in ten are enough, so that one slip or one short copy does not hide the unit.
     return bool(known.any() and fits[known].mean() > 0.9)
 
 
 def is_hurried(actions: Actions) -> bool:
-    """Whether actions are briefer, or follow each other faster, than people's do in seconds."""
+    """Whether the actions, if timed in seconds, are briefer or closer together than is human."""
     duration, spacing = _usual_duration(actions), _usual_spacing(actions)
     if duration and duration < BRIEFEST_USUAL_ACTION_SECONDS:
         return True
@@ -76,12 +79,12 @@ def _usual_duration(actions: Actions) -> float:
 
 
 def _usual_spacing(actions: Actions) -> float:
-    """The time to a start from the one before it, or from the beginning of its video."""
+    """The median time to a start from the previous start, or from its video's beginning."""
     starts = (np.sort(actions.start_ns[rows]) for rows in actions.rows_by_video().values())
     return _median_seconds(np.concatenate([np.diff(some, prepend=0) for some in starts]))
 
 
 def _median_seconds(spans_ns: Ints) -> float:
-    """Of the positive spans, and 0 if there are none."""
+    """The median of the positive spans, or 0 if there are none."""
     positive = spans_ns[spans_ns > 0]
     return float(np.median(positive)) / SECOND_NS if len(positive) else 0.0

@@ -15,7 +15,7 @@ from tapjepa.core.data.annotations import UNKNOWN_STOP, Actions
 SECOND_NS = 10**9
 QUARTER_NS = SECOND_NS // 4
 LONGEST_TRAINING_GAP_NS = 7 * QUARTER_NS
-"""Where the evaluation gap is 1 s. Training gaps scale with that gap."""
+"""The longest gap of a draw if the evaluation gap is 1 s. It scales with the evaluation gap."""
 
 
 def to_ns(seconds: float) -> int:
@@ -31,7 +31,7 @@ def format_seconds(ns: int) -> str:
 class View(NamedTuple):
     """A way of looking at actions.
 
-    `evaluation` is the plain view, and a `draw` is an augmented one. `gap` is the plain view at
+    `evaluation` is the plain view, and a `draw` is an augmented view. `gap` is the plain view at
     another gap. `scan` looks at a fixed grid of times, and not at actions.
     """
 
@@ -41,7 +41,7 @@ class View(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As in `evaluation`, `draw0`, `gap0.5` and `scan4`."""
+        """The view's name, as in `evaluation`, `draw0`, `gap0.5` and `scan4`."""
         if self.kind in ("gap", "scan"):
             return f"{self.kind}{format_seconds(self.number)}"
         return f"draw{self.number}" if self.kind == "draw" else self.kind
@@ -59,7 +59,7 @@ class View(NamedTuple):
 
     @property
     def draw(self) -> int:
-        """The number in a clip's record: that of its draw, or -1 if it is not augmented."""
+        """The draw's number as a clip's record stores it: -1 for a view that is not augmented."""
         return self.number if self.kind == "draw" else -1
 
 
@@ -81,7 +81,7 @@ class ClipId(NamedTuple):
 
     @property
     def key(self) -> ClipKey:
-        """Which clip it is: its video, its time, its view, and for a draw the id that seeds it.
+        """The clip's identity: its video, start and view, and for a draw the id that seeds it.
 
         Actions of any split, row and label that have the same key share their clip.
         """
@@ -142,17 +142,18 @@ class Window:
 
     def instants_ns(self, cutoff_ns: int) -> list[int]:
         """The instants of the clip that ends at a cut-off, earliest first."""
-        # Rounding the way back down keeps an instant on the frame that it falls exactly on.
+        # Rounding the distance from the cut-off down keeps an instant on the frame that it falls
+        # exactly on.
         step = SECOND_NS * self.fps.denominator
         return [cutoff_ns - k * step // self.fps.numerator for k in reversed(range(self.frames))]
 
     @property
     def span_ns(self) -> int:
-        """The stride at which clips follow each other back to back."""
+        """The length of a clip: the stride at which clips would follow each other back to back."""
         return round(self.frames * SECOND_NS / self.fps)
 
     def has_frame(self, actions: Actions, view: View, first_frame_ns: Mapping[str, int]) -> Mask:
-        """False for the actions whose clip would end before its video shows anything."""
+        """Whether each action's clip has a frame, and does not end before its video begins."""
         room = actions.start_ns
         if first_frame_ns:
             room = room - np.array([first_frame_ns.get(v, 0) for v in actions.video_ids], np.int64)
@@ -177,7 +178,8 @@ class Window:
     ) -> Actions:
         """Imaginary actions whose cut-offs are 1, 2, 3... strides into each video.
 
-        They go on to the video's end where that is given, and otherwise to its last real cut-off.
+        They go on to the video's end if the end is given, and otherwise to the cut-off of its last
+        real action.
         """
         ids: list[str] = []
         videos: list[str] = []

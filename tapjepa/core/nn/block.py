@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 TILE_QUERIES, TILE_SCORES = 512, 1 << 22
+"""The most queries in a tile of attention, and about how many scores a tile holds."""
 
 
 class Rotation(NamedTuple):
@@ -60,7 +61,7 @@ class Attention(nn.Module):
         self.proj = Projection(width, width)
 
     def forward(self, x: Tensor, rotation: Rotation | None, first_query: int) -> Tensor:
-        """Tokens [B, N, D] give the updates [B, N - first_query, D] of the last ones."""
+        """Tokens [B, N, D] give the updates [B, N - first_query, D] from `first_query` on."""
         qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.unbind(2)
         if rotation is not None:
@@ -85,7 +86,7 @@ class Block(nn.Module):
         self.mlp = Mlp(width, hidden)
 
     def forward(self, x: Tensor, rotation: Rotation | None = None, first_query: int = 0) -> Tensor:
-        """Tokens [B, N, D] give the outputs [B, N - first_query, D] of the last ones."""
+        """Tokens [B, N, D] give the outputs [B, N - first_query, D] from `first_query` on."""
         update = self.attn(self.norm1(x), rotation, first_query)
         x = (x[:, first_query:] if first_query else x) + update
         out: Tensor = x + self.mlp(self.norm2(x))
@@ -94,7 +95,8 @@ class Block(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Scaled dot-product attention over [B, heads, N, head width], with any number of queries."""
-    # Without AMX, torch's fused CPU kernel multiplies bf16 at the fp32 rate; `@` is 5 times that.
+    # Without AMX, torch's fused CPU kernel multiplies bf16 at the fp32 rate; `@` is 5 times as
+    # fast.
     if (
         q.device.type == "cpu"
         and q.dtype == torch.bfloat16
@@ -137,7 +139,7 @@ class _TiledAttention(torch.autograd.Function):
         # Softmax takes from each score's gradient the attention-weighted mean of them all.
         means = (d_out.float() * out).sum(-1, keepdim=True).to(q.dtype)
         d_q = torch.empty_like(q)
-        # Summed transposed, so that no large tile has to be.
+        # These gradients are summed transposed, so that no large tile has to be transposed.
         d_k, d_v = torch.zeros(2, *k.mT.shape)
         for heads, rows, attention in _tiles(q, k):
             d_scores = (d_out[heads, rows] @ v[heads].mT).sub_(means[heads, rows]).mul_(attention)

@@ -27,8 +27,8 @@ def pool(tokens: Tensor, layout: Layout) -> Tensor:
 def encode(tokens: Tensor, layout: Layout) -> Tensor:
     """The backbone's tokens [B, N, D] give the leading bytes [B, bytes] of their records.
 
-    They are pooled if the layout says so. Each channel is standardised over the clip, for the
-    encoder and the predictor apart. Then each token gets one scale.
+    They are pooled if the layout says so. Each channel is standardised over the clip, separately
+    for the encoder and the predictor. Then each token gets one scale.
     """
     parts = pool(tokens, layout).split(layout.parts, dim=1)
     means = [part.mean(1, keepdim=True) for part in parts]

@@ -25,10 +25,11 @@ class Compiled:
     def attempt(
         self, compiled: Callable[[Callable[..., Any]], Result], eager: Callable[[], Result]
     ) -> Result:
-        """Give `compiled` the compiled function. If that fails, call `eager`, now and from now on.
+        """Call `compiled` with the compiled function. If that fails, use `eager` from now on.
 
-        Compilers raise errors of every type, some only as a kernel is first launched. So any error
-        but a lack of memory is tried again eagerly, and the compiler is blamed only if that works.
+        Compilers raise errors of every type, some only as a kernel is first launched. So after any
+        error but a lack of memory, `eager` is tried, and the compiler is blamed only if `eager`
+        works.
         """
         if self._compiled is None:
             return eager()
@@ -102,7 +103,7 @@ def _add_gradients(parameters: list[Tensor], gradients: Iterable[Tensor | None])
 def _lack_of_memory(
     error: BaseException | None, already_handled: BaseException | None
 ) -> BaseException | None:
-    """The out-of-memory error behind this one. The compiler wraps those that it meets."""
+    """The out-of-memory error that caused `error`, if any. The compiler wraps such errors."""
     while error is not None and error is not already_handled:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return error

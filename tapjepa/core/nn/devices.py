@@ -46,7 +46,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def _limit_threads() -> None:
-    """torch counts the machine's cores, not a container's. A count that the user set is kept."""
+    """Limit torch's threads to a container's cores, unless the user has set their number."""
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > (limit := cores()):
         torch.set_num_threads(limit)
 
@@ -74,7 +74,10 @@ def is_native_precision(precision: str, device: torch.device) -> bool:
 
 
 def require_precision(precision: str, device: torch.device, setting: str) -> None:
-    """A card without bf16 has no fused attention for it, and would run out of memory."""
+    """Refuse a precision that a card lacks.
+
+    A card without bf16 has no fused attention for it, and would run out of memory.
+    """
     if device.type == "cuda" and not is_native_precision(precision, device):
         raise TapJepaError(
             f"{setting} is {precision}, which {describe_device(device)} lacks. Leave it at auto."
@@ -83,7 +86,7 @@ def require_precision(precision: str, device: torch.device, setting: str) -> Non
 
 @contextmanager
 def fastest_attention(with_cudnn: bool = True) -> Iterator[None]:
-    """Prefer cuDNN's kernel on a GPU. torch takes the next where one does not fit the shapes."""
+    """Prefer cuDNN's attention on a GPU. torch falls back if a kernel does not fit the shapes."""
     # Asking for cuDNN's version would start CUDA in a process that keeps to the CPU.
     with_cudnn = with_cudnn and torch.cuda.is_initialized() and _cudnn_version() > 0
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -93,7 +96,10 @@ def fastest_attention(with_cudnn: bool = True) -> Iterator[None]:
 
 
 def cudnn_gradients_are_sound(device: torch.device, tokens: int) -> bool:
-    """Before 9.26, cuDNN's attention is reported to give NaN gradients at some lengths."""
+    """Whether cuDNN's attention can be trusted to train on this many tokens.
+
+    Before 9.26, cuDNN's attention is reported to give NaN gradients at some lengths.
+    """
     if device.type != "cuda" or tokens % 128 != 64:
         return True
     return _cudnn_version() >= 92600
@@ -116,7 +122,8 @@ def _cudnn_version() -> int:
 def maybe_compile(function: Function, device: torch.device, wanted: bool | None) -> Function:
     """The function, compiled if asked and by default on a GPU. It runs eagerly where that fails.
 
-    It must leave its arguments unchanged. For one that is differentiated, use `Backpropagation`.
+    The function must leave its arguments unchanged. For a function that is differentiated, use
+    `Backpropagation`.
     """
     compiled = Compiled(function, device, wanted)
 

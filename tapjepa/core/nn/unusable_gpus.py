@@ -39,7 +39,7 @@ class _DriverError(Exception):
 
 
 def require_no_unusable_gpu() -> None:
-    """Where torch sees no GPU, refuse a machine that has one of NVIDIA's."""
+    """Refuse a machine that has an NVIDIA GPU. Call this only where torch sees no GPU."""
     try:
         gpu = _first_gpu()
     except _DriverError as error:
@@ -94,7 +94,10 @@ def _first_gpu() -> Gpu | None:
 
 
 def _all_are_hidden() -> bool:
-    """CUDA's list ends at its first entry that is no device, such as -1 or Slurm's NoDevFiles."""
+    """Whether CUDA_VISIBLE_DEVICES hides every GPU.
+
+    CUDA's list ends at its first entry that is no device, such as -1 or Slurm's NoDevFiles.
+    """
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     return not (first.isdecimal() or first.startswith(("GPU-", "MIG-")))
 
@@ -113,7 +116,10 @@ def _describe_first(driver: ctypes.CDLL) -> Gpu | None:
 
 
 def _can_open(device_file: Path) -> bool:
-    """Slurm leaves other jobs' GPUs in /dev, with the same modes, and forbids opening them."""
+    """Whether this process may open a GPU's device file.
+
+    Slurm leaves other jobs' GPUs in /dev, with the same modes, and forbids opening them.
+    """
     try:
         os.close(os.open(device_file, os.O_RDONLY))
     except OSError:
@@ -122,7 +128,10 @@ def _can_open(device_file: Path) -> bool:
 
 
 def _runs_on(target: str, capability: Version) -> bool:
-    """Machine code, as in sm_80, runs on later cards of its generation; PTX on all later cards."""
+    """Whether code that was built for a target runs on a card.
+
+    Machine code, as in sm_80, runs on later cards of its generation; PTX on all later cards.
+    """
     match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", target)
     if not match:
         return True
@@ -134,7 +143,7 @@ def _runs_on(target: str, capability: Version) -> bool:
 
 
 def _describe(name: str, capability: Version, driver_cuda: Version | None) -> str:
-    """As in "Tesla T4 (sm_75, with a driver for CUDA 12.2)"."""
+    """A card for a message, as in "Tesla T4 (sm_75, with a driver for CUDA 12.2)"."""
     driver = ", with a driver for CUDA {}.{}".format(*driver_cuda) if driver_cuda else ""
     return f"{name} (sm_{capability[0]}{capability[1]}{driver})"
 

@@ -13,11 +13,11 @@ from tapjepa.core.data.labels import Classes, FieldName, Labels, LabelSpace
 
 Subset = Literal["overall", "unseen", "tail"]
 FEW_CLASSES = 50
-"""Among this many, five blind guesses are right one time in ten."""
+"""With this many classes, five blind guesses are right one time in ten."""
 RESAMPLES = 1000
 NORMAL_975 = 1.96
 STUDENT_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447)
-"""The quantiles for 1 to 6 degrees of freedom. Beyond those a short series is within 0.5%."""
+"""Student's quantiles for 1 to 6 degrees of freedom. For more, a series is within 0.5%."""
 
 Hits = Mapping[FieldName, Mask]
 """For each field, whether each row's label is among its best classes."""
@@ -70,7 +70,7 @@ def hits_of(top: Labels, actions: Actions, among: int = 5) -> Hits:
 
 
 def class_recall(hits: NDArray[Any], labels: Ints) -> tuple[Ints, Doubles]:
-    """The classes present, and the fraction of each one's rows that are hits."""
+    """The classes present, and for each class the fraction of its rows that are hits."""
     present, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
     return present, np.bincount(index, hits.astype(float)) / counts
 
@@ -101,7 +101,7 @@ def class_mean_figure(hits: NDArray[Any], labels: Ints, videos: Sequence[str]) -
 
 
 def widening(videos: int) -> float:
-    """A bootstrap of few videos is too narrow. This makes it as wide as Student's interval."""
+    """The factor that makes a bootstrap over few videos as wide as Student's interval."""
     z, freedom = NORMAL_975, videos - 1
     series = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     student = STUDENT_975[freedom - 1] if freedom <= len(STUDENT_975) else series
@@ -111,7 +111,10 @@ def widening(videos: int) -> float:
 
 
 def _error_of_independent_rows(hits: NDArray[Any], label: Ints) -> float:
-    """The standard error of a class mean. Videos that agree by luck must not give a lower one."""
+    """The standard error of a class mean if rows were independent.
+
+    It is a floor for the bootstrap's error, which is too low where videos agree by luck.
+    """
     rows = np.bincount(label)
     deviations = hits - (np.bincount(label, hits.astype(float)) / rows)[label]
     return 100 * math.sqrt((np.bincount(label, deviations**2) / rows**2).sum()) / len(rows)
@@ -127,7 +130,7 @@ def subset_figures(
 ) -> Figures:
     """MT5R overall, on the unseen participants and on the tail; or its change from `minus`.
 
-    Every row counts, also one whose action never occurs in training.
+    Every row counts, even if its action never occurs in training.
     """
     tail = {
         field: np.isin(labels, annotations.tail_classes.get(field, []))

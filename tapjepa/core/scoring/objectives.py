@@ -1,6 +1,6 @@
-"""Training objectives: each one's loss, its first bias, and the way from logits to probabilities.
+"""Training objectives: the loss, the first bias, and the way from logits to probabilities.
 
-Fusion uses them too, so torch is imported only by the losses.
+Fusion uses the objectives too, so torch is imported only by the losses.
 """
 
 import functools
@@ -55,16 +55,16 @@ class Objective(ABC):
 class FocalLoss(Objective):
     """Sigmoid focal loss (paper, section 2.3).
 
-    It does not give probabilities: a class that is right 1% of the time scores well above 0.01.
-    `log_probability` undoes that.
+    Its sigmoids are not probabilities: a class that is right 1% of the time scores well above 0.01.
+    `log_probability` converts them.
     """
 
     def first_bias(self) -> Floats:
-        """Each class starts at its prior. From zero, the first steps would only push them down."""
+        """The logits of the priors. From zero, the first steps would only push every logit down."""
         return focal_logit(self.classes.priors)
 
     def loss(self, logits: "Tensor", columns: "Tensor") -> "Tensor":
-        """Every class of every field counts as a yes-or-no question."""
+        """Each clip's loss, in which every class of every field is a yes-or-no question."""
         from torch.nn.functional import softplus
 
         # With a true class's sign flipped, each term is the loss of a class that should be false.
@@ -77,11 +77,11 @@ class FocalLoss(Objective):
         return _look_up(_sigmoid_table(), logits)
 
     def log_probability(self, scores: Floats) -> Floats:
-        """The probability of a class at which the loss is least for each score."""
+        """The log of the true probability under which each score would minimise the loss."""
         return focal_log_probability(scores)
 
     def probabilities(self, field: FieldName, logits: Logits) -> Floats:
-        """Both conversions in one look-up."""
+        """The probabilities that the logits stand for, in one table look-up."""
         return _look_up(_focal_probability_table(), logits)
 
 
@@ -100,7 +100,7 @@ class CrossEntropy(Objective):
         return softmax(logits + self.offset()[self.classes.spans[field]])
 
     def log_probability(self, scores: Floats) -> Floats:
-        """The scores are probabilities already."""
+        """The log of the scores, which are probabilities already."""
         return np.asarray(np.log(scores.clip(min=LEAST_PROBABILITY)))
 
     def probabilities(self, field: FieldName, logits: Logits) -> Floats:
@@ -124,7 +124,7 @@ def objective_for(loss: Loss, classes: Classes) -> Objective:
 
 
 def softmax(logits: Logits) -> Floats:
-    """Over the last axis."""
+    """The fp32 softmax over the last axis."""
     exact = logits.astype(np.float32)
     exact -= exact.max(axis=-1, keepdims=True)
     np.exp(exact, out=exact)

@@ -37,7 +37,7 @@ class Output(NamedTuple):
 
     @property
     def weight(self) -> float:
-        """The factor on its loss."""
+        """The factor on this output's loss."""
         return SEEN_WEIGHT if self.question == "seen" else 1.0
 
 
@@ -47,7 +47,7 @@ ByOutput = dict[Output, Floats]
 
 @dataclass(frozen=True)
 class Outputs:
-    """The outputs of a run's probes. Those of `start` come first, and the scan's follow."""
+    """The outputs of a run's probes. The `start` outputs come first, and the scan's follow."""
 
     recipe: Recipe
     classes: Classes
@@ -104,7 +104,7 @@ class Outputs:
         return {output: np.full(clips, UNKNOWN) for output in self.sizes}
 
     def targets_at(self, moments: Moments) -> dict[Output, Ints]:
-        """The true class of each output at some moments. `start` has none there."""
+        """The true class of each output at some moments. The `start` outputs get UNKNOWN."""
         targets, horizon_ns = self.no_targets(len(moments.now)), self.recipe.horizon_ns
         for field, labels in moments.actions.annotated.items():
             # A class that the run never met has no column.

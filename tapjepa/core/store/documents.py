@@ -62,7 +62,7 @@ class Document(BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def restore(cls, path: Path) -> bool:
-        """Put the spare copy in the place of a damaged or lost file, and tell whether it was."""
+        """Replace a damaged or lost file with its spare copy, and tell whether that was done."""
         spare = cls._spare(path)
         if spare is None or cls._intact(path):
             return False
@@ -78,7 +78,8 @@ class Document(BaseModel, frozen=True, extra="forbid"):
     def write(self, path: Path) -> None:
         """Bring the file and its spare copy up to date."""
         data = self.to_bytes()
-        # After a crash between the two, the spare must not be the older one, or the only one.
+        # A crash between the two writes must not leave the spare as the older copy, or as the only
+        # copy.
         spare = self.spare_path(path)
         for target in (spare, path) if path.exists() else (path, spare):
             if target and not (target.exists() and target.read_bytes() == data):

@@ -1,4 +1,4 @@
-"""Changing what a store says of itself: starting it, extending it, and renewing a video's clips."""
+"""Changing a store's metadata: starting a store, extending it, and renewing a video's clips."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from tapjepa.core.system.locks import locked
 
 
 def existing_store(root: Path, request: Request) -> TokenStore | None:
-    """The store that a request would extend, if any. One that it contradicts is refused."""
+    """The store that a request would extend, if any. A store with other settings is refused."""
     old = Work.open(root) if Work.exists(root) else Work(root, root, request, [])
     if old.borrows_tokens:
         raise StoreError(
@@ -43,7 +43,7 @@ def open_for_writing(
     fingerprint: Facts,
     own_settings: Collection[str] = (),
 ) -> TokenStore:
-    """Start a store, or extend one that was made in the same way."""
+    """Start a store, or extend an existing store that was made in the same way."""
     with locked(lock_file(root, "store")):
         videos: dict[str, VideoRecord] = {}
         index = Index()
@@ -101,7 +101,7 @@ def renew_metadata(root: Path) -> list[Path]:
 
 
 def with_views_of(old: Recipe, new: Recipe) -> Recipe:
-    """The new recipe, for a store that had the old. It never forgets a view that runs train on."""
+    """The new recipe, plus the old recipe's training views, which a store never gives up."""
     views = {
         "cache.draws": max(old.cache.draws, new.cache.draws),
         "cache.plain": old.cache.plain or new.cache.plain,
@@ -129,7 +129,7 @@ def update_record(store: TokenStore, video_id: str, **changes: Any) -> None:
 
 
 def clear_mended_faults(store: TokenStore) -> None:
-    """A video that was bad or skipped, and is now whole, is no longer waiting to be replaced."""
+    """Clear the `faulty` mark of each video that was bad or skipped, and is now whole."""
     if not any(record.faulty for record in store.header.videos.values()):
         return
     request = store.work.request
@@ -146,10 +146,10 @@ def judge_sources(
     source_files: Mapping[str, SourceFile],
     redo: Collection[str] = (),
 ) -> dict[str, Standing]:
-    """The standing of the clips of each video whose source is not the recorded one.
+    """The standing of the clips of each video whose source file differs from its record.
 
-    The clips of two sources are never mixed. Those of the old one may be replaced if the user asks
-    for that, or if it was faulty and so was meant to be. Otherwise the new one is refused.
+    The clips of two files are never mixed. The old file's clips may be replaced if the user asks
+    for that, or if the old file was marked as faulty. Otherwise the new file is refused.
     """
     changed = {
         video: source_file
@@ -163,7 +163,8 @@ def judge_sources(
         renewable = not record or record.faulty or video in redo or video not in with_clips
         made_from = _source_edition(record) if record else None
         if record and not record.origin and not renewable:
-            # Clips from before sources were recorded are taken to come from the first one seen.
+            # Clips from before sources were recorded are taken to come from the first source that
+            # is seen.
             made_from = source_file.edition
         verdict = judge({video: made_from}, {video: source_file.edition}, renewable)
         standings[video] = verdict.standing

@@ -18,11 +18,11 @@ class SourceFile(BaseModel, frozen=True, extra="forbid"):
     other_copies: list[str] = []
     """The content ids of files of the same name and kind that were passed over."""
     tone_mapped: bool = False
-    """It is HDR, and its highlights were kept apart. Before format 3 they were cut off."""
+    """Whether the file is HDR and was tone mapped. Before format 3, highlights were clipped."""
 
     @property
     def edition(self) -> str:
-        """The edition of clips that are cut from it."""
+        """The edition of the clips that are cut from this file."""
         return (
             digest(self.content_id, "tone mapped") if self.tone_mapped else digest(self.content_id)
         )
@@ -32,14 +32,14 @@ class VideoRecord(BaseModel, frozen=True, extra="forbid"):
     """What a store knows of one video's clips."""
 
     edition: str
-    """It changes when the video's clips are made from other footage, or may have been."""
+    """An id that changes when the clips are made from other footage, or may have been."""
     origin: SourceFile | None
     """The source file, under the key that stored headers have. None if the clips predate it."""
     faulty: bool = False
-    """The source was found to be damaged or was skipped, so a new one is expected."""
+    """Whether the source was damaged or skipped, so that a replacement is expected."""
     has_stand_ins: bool = False
     first_frame_ns: int = 0
-    """Known only where the picture starts so late that some action has no frame."""
+    """When the picture starts, if that is so late that some action has no frame; or else 0."""
 
 
 class GroupDocument(Document, frozen=True):
@@ -72,12 +72,12 @@ class StoreHeader(GroupDocument, frozen=True):
     layout: Layout
     record: list[Any]
     encoder_tokens: int
-    """This and `record` follow from the layout. They are for readers that have only zarr."""
+    """Like `record`, this follows from the layout. Both are for readers that have only zarr."""
     videos: dict[str, VideoRecord]
     own_settings: tuple[str, ...] = ()
-    """Of a derived store: the settings that it was given. The others follow its source."""
+    """For a derived store, the settings that it was given. The rest follow its source store."""
 
     @classmethod
     def spare_path(cls, path: Path) -> Path:
-        """Beside the store, since Zarr warns of any file inside that is not its own."""
+        """A place beside the store, since Zarr warns of any file inside that is not its own."""
         return path.parent.with_name(f".{path.parent.name}.spare")

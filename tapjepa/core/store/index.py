@@ -46,7 +46,7 @@ class Place(NamedTuple):
 
 
 class Index(GroupDocument, frozen=True):
-    """The attributes of the store's `index` group."""
+    """The action in each row of each shelf, stored as the attributes of the `index` group."""
 
     if_lost: ClassVar[str] = (
         "Without it nothing tells which clip is which. Restore it from a backup, or delete the "
@@ -54,11 +54,11 @@ class Index(GroupDocument, frozen=True):
     )
 
     shelves: dict[str, dict[Split, Shelf]] = Field(default_factory=dict)
-    """Under `actions`, those of every view of actions. Each scan has its own, under its name."""
+    """Under `actions`, the shelves that all views of actions share. A scan's go by its name."""
 
     @classmethod
     def spare_path(cls, path: Path) -> Path:
-        """Beside the store, since Zarr warns of any file inside that is not its own."""
+        """A place beside the store, since Zarr warns of any file inside that is not its own."""
         store = path.parents[1]
         return store.with_name(f".{store.name}.index.spare")
 
@@ -67,7 +67,7 @@ class Index(GroupDocument, frozen=True):
         return self.shelves.get(_kind(view), {}).get(name, Shelf())
 
     def rows_for(self, view: View) -> "RowFinder":
-        """The rows of all the shelves on which a view's clips are."""
+        """A finder over all the shelves that hold a view's clips."""
         kind = _kind(view)
         if kind not in self._rows:
             self._rows[kind] = RowFinder(self.shelves.get(kind, {}))
@@ -78,11 +78,11 @@ class Index(GroupDocument, frozen=True):
         return {}
 
     def places(self, clip: ClipId) -> Iterator[Place]:
-        """The rows in which a clip may be, its action's own first."""
+        """The rows in which a clip may be, starting with its action's own row."""
         return self.rows_for(clip.view).places(clip)
 
     def extended(self, split: Split, view: View, actions: Actions) -> "Index":
-        """This index, with a row for each of these actions that has none."""
+        """This index, with a new row for each of these actions that lacks a row."""
         shelves = self.shelves.get(_kind(view), {})
         known = {key for shelf in shelves.values() for key in shelf.row_keys}
         new = [key for key in actions.row_keys if key not in known]
@@ -100,7 +100,7 @@ class Index(GroupDocument, frozen=True):
 
 
 class RowFinder:
-    """Some shelves end to end, in which a clip is found quickly among a million."""
+    """Finds a clip quickly among a million rows, in some shelves laid end to end."""
 
     def __init__(self, shelves: dict[Split, Shelf]) -> None:
         self._shelves = list(shelves)
@@ -111,7 +111,7 @@ class RowFinder:
         self._latest = dict(zip(self._ids, count()))
 
     def places(self, clip: ClipId) -> Iterator[Place]:
-        """Where a clip may be: in its action's own row, or else in one that has the same key."""
+        """Where a clip may be: in its action's own row, or else in a row with the same clip key."""
         if (usual := self._usual_position(clip)) is not None:
             yield self._place(usual)
         hashes, order = self._by_moment
@@ -140,7 +140,7 @@ class RowFinder:
         return holds
 
     def _usual_position(self, clip: ClipId) -> int | None:
-        """An action's own row is nearly always the latest with its id."""
+        """The latest row with the clip's id, which is nearly always its own; None if it is not."""
         n = self._latest.get(clip.action_id)
         if n is None or self._starts[n] != clip.start_ns or self._videos[n] != clip.video_id:
             return None

@@ -60,7 +60,7 @@ class Layout:
     """Which tokens a clip has, and how they are stored.
 
     `grid` is the side of an unpooled slice, in tokens. The encoder's tokens come first, and then
-    those of the predictor's one slice, if there is a predictor.
+    the tokens of the predictor's one slice, if there is a predictor.
     """
 
     frames: int
@@ -124,7 +124,7 @@ class Layout:
 
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
-        """One clip. The order keeps every field aligned, so that a device can view it in place."""
+        """The type of a clip's record, aligned so that a device can view each field in place."""
         code = {16: "<i2", 8: "i1"}.get(self.bits, "u1")
         columns = self.width * min(self.bits, 8) // 8
         return np.dtype(
@@ -160,13 +160,13 @@ class Layout:
         stand_in_frames: int,
         overflowed: bool,
     ) -> Bytes:
-        """The end of a clip's record."""
+        """The provenance fields of a clip as bytes, which end its record."""
         identity = (clip.action_id.encode(), clip.view.draw, clip.start_ns / SECOND_NS)
         fields = (*identity, gap_seconds, frame_times, stand_in_frames, overflowed)
         return np.array([fields], self.provenance).view(np.uint8)
 
     def start_in(self, row: Bytes, action_id: str, view: View) -> float | None:
-        """The start that a buffer's row records; or None if it is of another action or view."""
+        """The start time in a buffer's row; or None if the row holds another action or view."""
         offset = self.dtype.itemsize - self.provenance.itemsize
         name, draw, start, gap = IDENTITY.unpack_from(row.data, offset)
         is_other_gap = view.kind == "gap" and gap != view.number / SECOND_NS

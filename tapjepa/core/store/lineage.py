@@ -34,7 +34,7 @@ VIEW_SETTINGS = (
     "continuous.enabled",
     "continuous.horizon",
 )
-"""They choose among clips and change none, so a store can always gain more."""
+"""Settings that choose which clips are wanted and change no clip, so a store can gain views."""
 FORMER_VALUES: Facts = {
     "backbone.depth": 1.0,
     "backbone.predictor": True,
@@ -48,7 +48,7 @@ FORMER_VALUES: Facts = {
     "train.folds": 0,
     "train.holdout_participants": [],
 }
-"""What held for the things that were stored before a fact was recorded."""
+"""The value that each fact had in things that were stored before the fact was recorded."""
 NOT_STATED = "not recorded"
 
 
@@ -57,7 +57,7 @@ class Standing(Enum):
 
     CURRENT = "current"
     OUTDATED = "outdated"
-    """It can be brought up to date."""
+    """The thing can be brought up to date."""
     REFUSED = "refused"
 
 
@@ -81,8 +81,8 @@ class Verdict(NamedTuple):
 def judge(made_from: Mapping[str, Any], now: Mapping[str, Any], renewable: bool = False) -> Verdict:
     """The standing of a thing with this origin. `renewable` says that it can be made again.
 
-    Every fact counts. A side that does not state a fact has its former value; if the fact has no
-    former value, that is a change.
+    Every fact counts. Where one side omits a fact, its value in `FORMER_VALUES` is used. An omitted
+    fact with no such value counts as a change.
     """
     before, after = FORMER_VALUES | dict(made_from), FORMER_VALUES | dict(now)
     changes = [
@@ -98,9 +98,10 @@ def judge(made_from: Mapping[str, Any], now: Mapping[str, Any], renewable: bool 
 def judge_overlap(
     made_from: Mapping[str, Any], now: Mapping[str, Any], renewable: bool = False
 ) -> Verdict:
-    """`judge`, where only some facts are known now, or where the thing used only some of them.
+    """Like `judge`, but comparing only the facts that both sides state.
 
-    So what a store gains later, such as a video, leaves the things that never used it current.
+    Use it where only some facts are known now, or where the thing used only some. A video that a
+    store gains later then does not outdate the things that never used it.
     """
     before = FORMER_VALUES | dict(made_from)
     shared = [name for name in before if name in now]
@@ -116,7 +117,7 @@ def _describe(name: str, old: Any, new: Any) -> str:
 
 
 def digest(*parts: str | bytes) -> str:
-    """A short fact that stands for a long one."""
+    """A short hash, to record in the place of a long fact."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -148,22 +149,22 @@ def probe_settings(recipe: Recipe) -> Facts:
 
 
 def action_facts(split: Split, actions: Actions) -> Facts:
-    """Which actions a split has, and where they start."""
+    """A fact that stands for a split's actions and their starts."""
     columns = "\n".join(actions.ids), "\n".join(actions.video_ids), actions.start_ns.tobytes()
     return {f"the {split} actions": digest(*columns)}
 
 
 def label_facts(split: Split, actions: Actions) -> Facts:
-    """A split's labels, as numbers. Renaming a class changes nothing."""
+    """A fact that stands for a split's labels, as numbers. Renaming a class does not change it."""
     labels = (column.tobytes() for column in actions.annotated.values())
     return {f"the {split} labels": digest(*labels)}
 
 
 def stop_facts(split: Split, actions: Actions) -> Facts:
-    """A split's stop times, on which only the scan's outputs depend."""
+    """A fact that stands for a split's stop times, on which only the scan's outputs depend."""
     return {f"the {split} stop times": digest(actions.stop_ns.tobytes())}
 
 
 def clip_facts(editions: Mapping[str, str | None]) -> Facts:
-    """Which edition of its clips each video has: None if it has none, or SKIPPED."""
+    """A fact for each video: the edition of its clips, None if it has no clips, or SKIPPED."""
     return {f"the clips of {video}": edition for video, edition in editions.items()}

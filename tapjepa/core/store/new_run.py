@@ -50,7 +50,7 @@ def describe_run(
     if recipe.train.splits_anew:
         origin[WHOLE_DATASET] = dataset_digest(run_rows.without_test(work.annotations))
         if recorded.layout == "plain":
-            # Only the classes that it trains on get a column.
+            # Only the classes that the run trains on get a column.
             space = LabelSpace(
                 {f: space.names[f][: n.max() + 1] for f, n in trained.annotated.items()}
             )
@@ -90,6 +90,7 @@ def _own_rows(
         return run_rows.without_test(annotations), holdout_rows(annotations, settings.holdout)
     participants = fold_participants(annotations, settings.folds)[fold]
     own = keeping_out(annotations, participants, "test", content_ids)
-    # Only what reads the scan has nothing untuned to fall back on, and so costs training videos.
+    # A fold holds out some of its training videos only if it reads the scan, since the scan's
+    # outputs have no untuned settings to fall back on.
     fraction = USUAL_FRACTION if recipe.scan else 0
     return own, holdout_rows(replace(own, layout="plain"), fraction)

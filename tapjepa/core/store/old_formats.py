@@ -37,9 +37,9 @@ from tapjepa.core.store.request import Request
 
 FORMER_ANNOTATIONS = "annotations.format2.json"
 EDITION = lineage.digest("format 1")
-"""Of every clip that format 1 stored."""
+"""The edition of every clip that format 1 stored."""
 CONSTANTS = {"clip.fps": 8.0, "clip.gap": 1.0, "cache.flip": True}
-"""What is now a setting. These are the defaults."""
+"""Values that were fixed in format 1 and are settings now. They are today's defaults."""
 
 
 def is_old(document: Path) -> bool:
@@ -48,7 +48,7 @@ def is_old(document: Path) -> bool:
 
 
 def index(header: StoreHeader, request: Request, arrays: Iterable[tuple[Split, View]]) -> Index:
-    """The index that a store lacked: its rows were those of each split, in their order."""
+    """The index of a store that predates indexes. Its rows were each split's rows, in order."""
     found, now = Index(), lineage.Facts()
     for split, actions in request.annotations.splits.items():
         found = found.with_shelf(split, EVALUATION, actions.row_keys)
@@ -124,18 +124,18 @@ class _Model(_Versioned):
 
 
 def _recipe(recipe: Recipe) -> Recipe:
-    """Format 1 never gave training actions the plain view."""
+    """The recipe with `cache.plain` off: format 1 never gave training actions the plain view."""
     return recipe.model_copy(update={"cache": recipe.cache.model_copy(update={"plain": False})})
 
 
 def work(content: Content) -> Content:
-    """work.json."""
+    """Upgrade a work.json of format 1."""
     old = _Work.model_validate(content)
     return {**old.model_dump(exclude={"format"}), "recipe": _recipe(old.recipe)}
 
 
 def annotations(content: Content, store: Path) -> Content:
-    """annotations.json. It had no stop times."""
+    """Upgrade an annotations.json of format 1, which had no stop times."""
     old = _Annotations.model_validate(content)
     names: dict[FieldName, list[str]] = {"verb": old.verb_names, "noun": old.noun_names}
     splits = {}
@@ -175,7 +175,7 @@ def _narration_ids(group: Path) -> Any:
 
 
 def store_header(content: Content, request: Request) -> Content:
-    """The attributes in tokens.zarr/zarr.json. It did not know its clips' sources."""
+    """Upgrade the attributes of a tokens.zarr of format 1, which did not record its sources."""
     old = _Header.model_validate(content)
     layout = Layout.of(request.recipe, old.layout.width)
     record = orjson.loads(orjson.dumps(layout.dtype.descr))
@@ -202,7 +202,7 @@ def store_header(content: Content, request: Request) -> Content:
 
 
 def run(content: Content, request: Request, name: str) -> Content:
-    """run.json. Its probes can only have been trained on clips of format 1."""
+    """Upgrade a run.json of format 1, whose probes were trained on clips of format 1."""
     old = _Run.model_validate(content)
     splits = _labelled_splits(old, request, name)
     origin = lineage.token_settings(old.recipe)
@@ -250,15 +250,15 @@ def _labelled_splits(old: _Run, request: Request, name: str) -> list[Split]:
 
 
 def outcome(content: Content) -> Content:
-    """outcome.json, which has only gained a checksum."""
+    """Upgrade an outcome.json of format 1. It lacks only a checksum, so its content stays."""
     return content
 
 
 def ledger(folder: Path, holdout_rows: Ints, request: Request) -> Content:
-    """The files.json that a replica lacked.
+    """Make the files.json that a replica of format 1 lacked.
 
-    A video that has a legal frame and no scores must have been skipped. Where only some epochs
-    were scored again after it arrived, the others are left out.
+    A video that has a legal frame and no scores must have been skipped. If only some epochs were
+    scored again after that video arrived, the other epochs' scores are left out.
     """
     parts: dict[str, tuple[Split, Actions]] = {
         "holdout": ("validation", request.annotations.split("validation").take(holdout_rows)),
@@ -283,7 +283,7 @@ def ledger(folder: Path, holdout_rows: Ints, request: Request) -> Content:
 
 
 def _scored_videos(path: Path, table: Actions) -> set[str] | None:
-    """Only each video's latest action is looked at. None if the file cannot be read."""
+    """The videos whose last action has scores in a file; or None if the file cannot be read."""
     try:
         logits = np.load(path, mmap_mode="r")
     except Exception:  # A damaged header can raise nearly anything.
@@ -298,7 +298,7 @@ def _scored_videos(path: Path, table: Actions) -> set[str] | None:
 
 
 def model(content: Content) -> Content:
-    """An exported model.json. Its probes had no checksums."""
+    """Upgrade an exported model.json of format 1, whose probes had no checksums."""
     old = _Model.model_validate(content)
     recipe = _recipe(old.recipe)
     epochs = recipe.fusion.epochs(recipe.train.epoch_count)

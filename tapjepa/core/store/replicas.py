@@ -1,4 +1,4 @@
-"""One replica's folder: its probes, scores, logs and outcome, and the checksums of them."""
+"""One replica's folder: its probes, scores, logs and outcome, and their checksums."""
 
 import re
 import zipfile
@@ -70,7 +70,7 @@ class Ledger(Document, frozen=True):
     if_lost: ClassVar[str] = TRAIN_ANEW
 
     checksums: dict[str, int | None]
-    """None for a file that is older than checksums."""
+    """Each file's checksum, or None for a file that is older than checksums."""
     scored_from: dict[str, Facts]
     """The origin of each part's scores."""
     trained_from: Facts = Field(default_factory=dict)
@@ -87,7 +87,7 @@ class ScoreFile:
     offset: int
 
     def read(self, rows: Ints) -> Logits:
-        """Some rows. Each stretch of neighbours is one read."""
+        """The logits of some rows. Each stretch of consecutive rows is one read."""
         logits = np.empty((len(rows), self.shape[1]), self.dtype)
         breaks = [0, *(np.flatnonzero(rows[1:] != rows[:-1] + 1) + 1).tolist(), len(rows)]
         with self.path.open("rb", buffering=0) as file:
@@ -108,9 +108,9 @@ def scores_name(epoch: int, part: str) -> str:
 
 
 class ReplicaFolder:
-    """The files of one replica, which must have this origin.
+    """The files of one replica, which must have been trained from `origin`.
 
-    `unlisted` describes those that predate the ledger, if any do.
+    For a run that predates ledgers, `unlisted` makes a ledger's content from the folder.
     """
 
     def __init__(
@@ -136,7 +136,7 @@ class ReplicaFolder:
         return ledger.model_copy(update={"trained_from": self._origin})
 
     def commit(self) -> None:
-        """Make the files that were written count."""
+        """Write the ledger, so that the files written since the last commit count."""
         for name, known in self.ledger.checksums.items():
             if known is None:
                 self.ledger.checksums[name] = file_checksum(self.path / name)
@@ -197,7 +197,10 @@ class ReplicaFolder:
         return f"{problem} Its probe was not kept, so make the run anew."
 
     def write_scores(self, epoch: int, part: str, logits: Logits, origin: Facts) -> None:
-        """Save an epoch's scores. Those of the same part with another origin stop counting."""
+        """Save an epoch's scores for a part.
+
+        If the part's earlier scores had another origin, they are dropped from the ledger.
+        """
         ledger, name = self.ledger, scores_name(epoch, part)
         if ledger.scored_from.get(part) != origin:
             for old in [old for old in ledger.checksums if old.endswith(f".{part}.npy")]:
@@ -237,7 +240,7 @@ class ReplicaFolder:
         return ScoreFile(path, mapped.dtype, mapped.shape, mapped.offset)
 
     def require_intact_state(self) -> None:
-        """torch writes a checksum for each part of its file, but does not check them itself."""
+        """Check the checkpoint's checksums, which torch writes but does not check itself."""
         try:
             with zipfile.ZipFile(self.state_path) as archive:
                 intact = archive.testzip() is None

@@ -17,7 +17,7 @@ MAX_HISTORY_CELLS = 20_000_000
 
 @dataclass(frozen=True)
 class Request:
-    """The clips that a store should hold. It says nothing of where, or of what is there."""
+    """The clips that a store should hold, wherever it is and whatever it holds now."""
 
     recipe: Recipe
     annotations: Annotations
@@ -26,7 +26,7 @@ class Request:
     """Where the videos end, as far as they have been measured for a scan of every moment."""
 
     def __post_init__(self) -> None:
-        """The tables of what follows what have a row for each annotated class."""
+        """Refuse too many classes for the tables of what follows what, which a scan needs."""
         if self.recipe.scan:
             classes = dataset_classes(self.annotations, self.annotations.split("train"))
             if (cells := sum(classes.annotated.sizes) * sum(classes.sizes)) > MAX_HISTORY_CELLS:
@@ -78,6 +78,6 @@ class Request:
         )
 
     def usable(self, table: Actions, view: View, first_frame_ns: Mapping[str, int]) -> Mask:
-        """Whether each row has a clip in a view: it has a legal frame, and is not skipped."""
+        """Whether each row has a clip in a view: a legal frame, in a video that is not skipped."""
         legal = self.recipe.window.has_frame(table, view, first_frame_ns)
         return legal & ~table.in_videos(self.skipped_videos)

@@ -28,7 +28,10 @@ class RowsDocument(Document, frozen=True):
 
 
 def without_test(annotations: Annotations) -> Annotations:
-    """What most runs record. Their test scores always follow today's test split."""
+    """The annotations without the test split, as most runs record them.
+
+    A run's test scores always follow today's test split.
+    """
     splits = dict(annotations.splits)
     splits.pop("test", None)
     return replace(annotations, splits=splits)
@@ -44,7 +47,7 @@ def facts_of(annotations: Annotations) -> Facts:
 
 
 def save_rows(folder: Path, recorded: Annotations, is_new: bool) -> None:
-    """A run that has recorded its rows keeps that record, and only its spare copy is renewed."""
+    """Record a run's rows. An existing record is kept, and only its spare copy is renewed."""
     path = folder / ROWS_FILE
     is_recorded = RowsDocument.was_written(path) and not is_new
     (RowsDocument.read(path) if is_recorded else RowsDocument(annotations=recorded)).write(path)
@@ -53,9 +56,10 @@ def save_rows(folder: Path, recorded: Annotations, is_new: bool) -> None:
 def open_rows(
     work: Work, folder: Path, origin: Facts, classes: Classes, is_split_anew: bool
 ) -> tuple[Annotations, Annotations]:
-    """A run's rows as they were; and with today's labels, class names and test split.
+    """A run's rows twice: as they were recorded, and with today's labels and test split.
 
-    Until the folder's annotations are edited they serve as both, and no other file is read.
+    Class names are today's too. Until the folder's annotations are edited, they serve as both
+    results, and no other file is read.
     """
     today = work.annotations
     if not is_split_anew and not _differences(origin, classes, today):
@@ -76,7 +80,10 @@ def open_rows(
 def relabelled(
     recorded: Annotations, now: Annotations, trained: dict[Split, Ints], with_stops: bool
 ) -> list[str]:
-    """How what the probes learnt from has been corrected since. Only a scan reads stop times."""
+    """Describe the corrections to a run's training labels since it began.
+
+    Stop times count only `with_stops`, because only a scan reads them.
+    """
     changes = []
     for split, rows in trained.items():
         old, new = recorded.split(split), now.split(split)
@@ -100,7 +107,7 @@ def require_unchanged(name: str, changes: list[str]) -> None:
 
 
 def _differences(origin: Facts, classes: Classes, annotations: Annotations) -> list[str]:
-    """Why these are not a run's rows. Every class of the run must have a name among them."""
+    """How some annotations differ from a run's rows. They must name every class of the run."""
     both = {split: annotations.split(split) for split in SPLITS}
     changes = judge_overlap(origin, facts_of(replace(annotations, splits=both))).changes
     for field, counts in classes.annotated.counts.items():
@@ -110,7 +117,7 @@ def _differences(origin: Facts, classes: Classes, annotations: Annotations) -> l
 
 
 def _own_splits(annotations: Annotations, origin: Facts) -> Annotations:
-    """Without a split that was added after the run began."""
+    """The annotations, less any split that was added after the run began."""
     splits = {
         split: actions
         for split, actions in annotations.splits.items()
@@ -120,7 +127,7 @@ def _own_splits(annotations: Annotations, origin: Facts) -> Annotations:
 
 
 def with_test(own: Annotations, today: Annotations) -> Annotations:
-    """A run's own splits and today's test split, unless it is a fold and so has its own."""
+    """A run's own splits plus today's test split. A fold keeps its own test split instead."""
     if "test" in own.splits or "test" not in today.splits:
         return own
     return replace(own, splits=own.splits | {"test": today.splits["test"]})

@@ -47,7 +47,7 @@ WHOLE_DATASET = "the rows that were split anew"
 
 
 class RunDocument(Document, frozen=True):
-    """run.json."""
+    """run.json: a run's settings, classes and hold-out, and the origin of its probes."""
 
     if_lost: ClassVar[str] = (
         "Without it nothing tells what made the run's probes. Delete the run's folder, or name "
@@ -58,13 +58,13 @@ class RunDocument(Document, frozen=True):
     classes: Classes
     holdout_split: Split
     holdout_rows: list[int]
-    """The rows of that split that are not trained on, and are scored."""
+    """The rows of `holdout_split` that are scored and not trained on."""
     trained_on_validation: bool
     left_out_videos: list[str]
-    """Those that were skipped when training began. They stay out, even if extracted later."""
+    """The videos that were skipped when training began. They stay out, even once extracted."""
     origin: Facts
     copied_videos: list[str] = Field(default_factory=list)
-    """Scored videos that have the content of one that is trained on."""
+    """Scored videos that have the same content as a training video."""
     imported: bool = False
     """The run is another model's scores, and has no probes."""
     has_ledgers: bool = True
@@ -81,13 +81,13 @@ class Run:
     recorded: Annotations
     """The train and validation rows, exactly as they were when the run began."""
     annotations: Annotations
-    """The same rows with today's labels, and today's test split; all in the run's class numbers."""
+    """The recorded rows with today's labels, and today's test split, in the run's numbering."""
 
     has_probes: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
-        """The name that `train-probes --run` knows it by. A fold has its cross-validation's."""
+        """The name that `train-probes --run` takes. A fold has the name of its cross-validation."""
         return self.folder.parent.name if self.recipe.train.folds else self.folder.name
 
     @property
@@ -107,7 +107,7 @@ class Run:
 
     @classmethod
     def open(cls, work: Work, folder: Path) -> "Run":
-        """A run whose probes were made from today's tokens and labels. Any other is refused."""
+        """Open a run. It is refused unless its probes were made from today's tokens and labels."""
         if folds := fold_folders(folder):
             raise TapJepaError(
                 f"Run {folder.name} is a cross-validation, whose figures `tapjepa compare` and "
@@ -142,7 +142,10 @@ class Run:
         return judge_overlap(self.stored.origin, now).changes
 
     def _clip_facts(self, video_ids: Iterable[str]) -> Facts:
-        """A store that was made anew knows nothing of the videos that had left the dataset."""
+        """The editions of these videos' clips, as facts.
+
+        A store that was made anew knows nothing of the videos that had left the dataset.
+        """
         editions = self.store.editions(video_ids) if self.store else {}
         listed = self.work.annotations.video_ids if None in editions.values() else ()
         return lineage.clip_facts({v: e for v, e in editions.items() if e or v in listed})
@@ -187,7 +190,7 @@ class Run:
 
     @property
     def came_balanced(self) -> bool:
-        """Whether its scores are ranked for MT5R already."""
+        """Whether the run's scores are ranked for MT5R already."""
         return False
 
     def require_probes(self) -> None:
@@ -242,7 +245,7 @@ class Run:
 
     @cached_property
     def videos_also_trained_on(self) -> set[str]:
-        """Scored videos that the run trained on, or on a copy of. They never count as held out."""
+        """Scored videos that the run trained on, or trained on copies of. They are not held out."""
         return self._shared_videos.intersection(self.table(HOLDOUT).video_ids)
 
     @cached_property
@@ -272,7 +275,7 @@ class Run:
         return Actions.joined([self.annotations.split(split).take(some) for split, some in rows])
 
     def training_clips(self, view: View, store: TokenStore) -> list[ClipId]:
-        """The clips of those actions in one view."""
+        """The clips of the trained actions in one view."""
         usable = self.recipe.window.has_frame(self.trained, view, store.first_frame_ns)
         usable &= ~self.trained.in_videos(self.stored.left_out_videos)
         return clip_ids(view, self.trained, np.flatnonzero(usable).tolist())
@@ -282,13 +285,13 @@ class Run:
         """The points of the scan that a continuous run trains on. Other runs have none."""
         if not (self.recipe.scan and self.recipe.continuous.enabled):
             return self.trained.take(np.zeros(0, np.int64))
-        # A video whose other rows are scored would seem idle during them.
+        # A video whose other rows are scored would seem idle during those rows.
         left_out = self.videos_also_trained_on.union(self.stored.left_out_videos)
         whole = self.trained.take(np.flatnonzero(~self.trained.in_videos(left_out)))
         return self.recipe.window.table(whole, self.recipe.scan, self._video_ends_ns)
 
     def grid_clips(self, store: TokenStore) -> list[ClipId]:
-        """The clips of those points."""
+        """The clips of the grid's points."""
         view = self.recipe.scan or EVALUATION
         usable = self.recipe.window.has_frame(self.grid, view, store.first_frame_ns)
         return clip_ids(view, self.grid, np.flatnonzero(usable).tolist())
@@ -365,34 +368,34 @@ class Run:
 
 
 class AddedRun(Run):
-    """Another model's scores, as one replica with one epoch. They owe nothing to our tokens."""
+    """Another model's scores, as one replica with one epoch. They do not depend on our tokens."""
 
     has_probes = False
 
     def epochs_under(self, settings: FusionSettings) -> Sequence[int]:
-        """Its only one."""
+        """The run's only epoch, whatever the settings."""
         return [1]
 
     def settings_under(self, settings: FusionSettings) -> dict[str, Any]:
-        """Nothing is known of how it was made."""
+        """No settings, since nothing is known of how the scores were made."""
         return {}
 
     @property
     def came_balanced(self) -> bool:
-        """Whether it was added with `--balanced`."""
+        """Whether the run was added with `--balanced`."""
         return self.recipe.fusion.balance == "off"
 
     def require_probes(self) -> None:
-        """It never has any."""
+        """Always refuse, since an added run has no probes."""
         raise TapJepaError(f"Run {self.name} is another model's scores, and has no probes.")
 
     @property
     def parts(self) -> list[Part]:
-        """It scores nothing itself."""
+        """No parts, since an added run scores nothing itself."""
         return []
 
     def require_part(self, part: Part, may_be_empty: bool = False) -> None:
-        """It has only the parts that it was added with."""
+        """Refuse a part that the run was not added with."""
         if str(part) not in self.replicas[0].ledger.scored_from:
             raise StoreError(f"Run {self.name} was added without --test. Add it anew, with it.")
         super().require_part(part, may_be_empty)
@@ -405,11 +408,13 @@ class AddedRun(Run):
 
 
 def dataset_digest(annotations: Annotations) -> str:
+    """A digest of every split's rows, labels, stop times and participants."""
     people = ("\n".join(actions.participant_ids) for actions in annotations.splits.values())
     return lineage.digest(*run_rows.facts_of(annotations).values(), *people)
 
 
 def rows_trained_on(annotations: Annotations, held_from: Split, held: Ints) -> dict[Split, Ints]:
+    """The rows of each split that are trained on, given the hold-out's split and rows."""
     rows: dict[Split, Ints] = {"train": np.arange(len(annotations.split("train")))}
     rows[held_from] = np.delete(np.arange(len(annotations.split(held_from))), held)
     return {split: some for split, some in rows.items() if len(some)}
@@ -438,7 +443,10 @@ def open_runs(work_root: Path, names: Sequence[str]) -> list[Run]:
 
 
 def find_runs(work_root: Path, names: Sequence[str]) -> Iterator[tuple[Work, Path]]:
-    """A name is a run of that work folder. A path is the folder of a run in any work folder."""
+    """The work folder and the run folder of each name.
+
+    A name is a run of that work folder. A path is the folder of a run in any work folder.
+    """
     open_work = cache(Work.open)
     for name in names:
         if "/" not in name:
@@ -453,7 +461,7 @@ def find_runs(work_root: Path, names: Sequence[str]) -> Iterator[tuple[Work, Pat
 
 
 def parse_replicas(text: str | None, count: int) -> list[int]:
-    """`0-3` or `0,2,5-7`, counted from 0."""
+    """The replicas that a text such as `0-3` or `0,2,5-7` names, from 0. None names them all."""
     numbers: set[int] = set()
     for part in (text or f"0-{count - 1}").split(","):
         match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part.strip())

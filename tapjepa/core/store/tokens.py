@@ -96,7 +96,7 @@ class TokenStore:
         return Path(self._file(next(self.index.places(clip)), clip.view))
 
     def find(self, clip: ClipId) -> Place | None:
-        """The row that holds a clip, which may be that of another action with the same key."""
+        """The row that holds a clip. It may belong to another action that shares the clip."""
         places = self.index.places(clip)
         return next((p for p in places if Path(self._file(p, clip.view)).exists()), None)
 
@@ -123,7 +123,7 @@ class TokenStore:
         return set(map(int, re.findall(rf"^c\.(\d+)\.0{ending}$", names, re.MULTILINE)))
 
     def stored_clips(self, ending: str = "") -> list[ClipId]:
-        """Every clip on disk, wanted or not; or, with SET_ASIDE, every damaged one."""
+        """Every clip on disk, wanted or not; or, with SET_ASIDE, every damaged clip."""
         clips = []
         for name, view in self.arrays():
             shelf = self.index.shelf(name, view)
@@ -135,7 +135,7 @@ class TokenStore:
         return clips
 
     def lacking(self, clips: Iterable[ClipId]) -> list[ClipId]:
-        """Those of these clips that are not stored."""
+        """The clips, among these, that are not stored."""
 
         @cache
         def holder(view: View) -> Callable[[ClipId], bool]:
@@ -160,7 +160,7 @@ class TokenStore:
             )
 
     def reading_threads(self) -> int:
-        """Small clips get one, because more would only fight for the interpreter."""
+        """How many threads to read with. For small clips, several would only fight over the GIL."""
         return min(16, max(2, cores())) if self.layout.dtype.itemsize >= 1 << 17 else 1
 
     def write(self, clip: ClipId, record: Bytes) -> None:

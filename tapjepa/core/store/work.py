@@ -39,7 +39,7 @@ class AnnotationsDocument(Document, frozen=True):
 
 
 class LinkDocument(Document, frozen=True):
-    """link.json: the work folder whose tokens this one trains on."""
+    """link.json: the other work folder, whose tokens this folder borrows."""
 
     if_lost: ClassVar[str] = "Delete it, and give --store to `tapjepa train-probes` again."
 
@@ -50,7 +50,7 @@ class LinkDocument(Document, frozen=True):
 class Work:
     """A work folder as it is on disk. Its runs are in `root`, and its tokens in `home`.
 
-    The two differ where a folder borrows the tokens of another, to which it never writes.
+    The two differ where a folder borrows the tokens of another folder, to which it never writes.
     """
 
     root: Path
@@ -65,7 +65,7 @@ class Work:
 
     @property
     def annotations(self) -> Annotations:
-        """Those of the last extraction."""
+        """The annotations of the last extraction."""
         return self.request.annotations
 
     @property

@@ -15,7 +15,7 @@ Elsewhere = dict[str, dict[str, tuple[Split, int]]]
 
 
 def write_zarr_nodes(store: TokenStore) -> list[Path]:
-    """Write each description that is not what it should be, and return those."""
+    """Write each zarr.json that is missing or wrong, and return their paths."""
     written = []
     for key, document in _documents(store).items():
         path = store.path / key

@@ -17,7 +17,7 @@ def progress(
 ) -> "tqdm[Any]":
     """A bar with a rate and the time left. In a log file it is redrawn twice a minute.
 
-    A brief one appears only if the work turns out to be slow, and is then cleared.
+    A brief bar appears only if the work turns out to be slow, and is then cleared.
     """
     interval = 0.2 if sys.stderr.isatty() else 30.0
     return tqdm(
@@ -36,12 +36,12 @@ def progress(
 
 
 def format_bytes(count: float) -> str:
-    """As in 5.40TB."""
+    """A size for a message, as in 5.40TB."""
     return f"{tqdm.format_sizeof(count)}B"
 
 
 def format_table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
-    """Columns that line up: the first few on the left, and the rest, of numbers, on the right."""
+    """Rows as aligned text. The first `text_columns` align left, and the rest align right."""
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = []

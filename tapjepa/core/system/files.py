@@ -74,7 +74,7 @@ def file_checksum(path: Path) -> int:
 
 
 def read_json(path: Path) -> Any:
-    """The content of another program's JSON file. Our own are read as documents."""
+    """The content of another program's JSON file. Our own files are read as `Document`s."""
     try:
         return orjson.loads(path.read_bytes())
     except orjson.JSONDecodeError as error:

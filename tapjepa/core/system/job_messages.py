@@ -1,6 +1,6 @@
 """Messages between the processes of one job, on torchrun's key-value store.
 
-Unlike a process group it needs no device, and a process may wait on it for days, as long as the
+Unlike a process group, the store needs no device. A process may wait on it for days, as long as the
 other processes can still be heard from.
 """
 
@@ -25,32 +25,32 @@ T = TypeVar("T")
 
 
 class JobMessages:
-    """Notes that one process posts and others read. A process that is alone has no `store`."""
+    """Messages that one process posts and others read. A process that is alone has no `store`."""
 
     def __init__(self, store: Any, rank: Rank) -> None:
         self.store, self.rank = store, rank
 
     def section(self, name: str) -> "JobMessages":
-        """Messages whose keys clash with no others."""
+        """A view of these messages whose keys have a prefix, and so clash with no others."""
         from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
         return JobMessages(PrefixStore(name, self.store), self.rank)
 
     def post(self, key: str, value: object) -> None:
-        """Put up a note, or replace one."""
+        """Post a message, replacing any that has the same key."""
         if self.store is not None:
             self.store.set(key, orjson.dumps(value))
 
     def read(self, key: str) -> Any:
-        """A note, once it is there."""
+        """Wait for a message, and return it."""
         return orjson.loads(self.store.get(key))
 
     def peek(self, key: str) -> Any:
-        """A note, or None if it is not there yet."""
+        """A message, or None if it has not been posted yet."""
         return self.read(key) if self.store.check([key]) else None
 
     def from_process(self, number: int, key: str, value: T) -> T:
-        """One process's value, so that all who ask take the same decision."""
+        """The value that process `number` passes, so that all who call take the same decision."""
         if self.rank.number == number:
             self.post(key, value)
             return value
@@ -66,7 +66,7 @@ class JobMessages:
 
 @contextmanager
 def job_messages(name: str) -> Iterator[JobMessages]:
-    """The messages of this job. Processes that a launcher gave no meeting place get none."""
+    """Connect to this job's messages. Without a MASTER_ADDR, a process counts as alone."""
     rank = Rank.in_job()
     if rank.total == 1 or "MASTER_ADDR" not in os.environ:
         yield JobMessages(None, rank)
@@ -87,7 +87,7 @@ def job_messages(name: str) -> Iterator[JobMessages]:
 
 
 class _Heartbeat:
-    """Ends this process once another that has begun can no longer be heard from.
+    """Ends this process if another process that has begun can no longer be heard from.
 
     A cut link raises no error, and a time-out on the work itself would also end a job that is only
     slow. So each process counts up in the store from a thread, whatever else it is doing.
@@ -100,7 +100,8 @@ class _Heartbeat:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # A cut link blocks the thread that talks to the store, so another does the judging.
+        # A cut link blocks the thread that talks to the store, so a second thread watches for
+        # silence.
         threads = [threading.Thread(target=job, daemon=True) for job in (self._beat, self._watch)]
         for thread in threads:
             thread.start()
@@ -116,7 +117,7 @@ class _Heartbeat:
 
         # A broken connection ends the beats, and `_watch` reports that.
         with suppress(RuntimeError):
-            # The store's own connection is busy for as long as the process waits for a note.
+            # The store's own connection is busy for as long as the process waits for a message.
             store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
             while True:
                 for number in range(self._rank.total):
@@ -127,7 +128,10 @@ class _Heartbeat:
                     return
 
     def _watch(self) -> None:
-        """Silence is counted in rounds and not by the clock, so a whole job may be suspended."""
+        """Give up after too many missed beats.
+
+        Silence is counted in rounds and not by the clock, so that a whole job may be suspended.
+        """
         before: dict[int, int] = {}
         missed: dict[int, int] = {}
         while not self._is_over.wait(BEAT_SECONDS):

@@ -17,7 +17,8 @@ from tapjepa.core.system.console import say
 def locked(path: Path, rival: str | None = None) -> Iterator[None]:
     """Hold a lock that dies with this process. `rival` describes the job that we may wait for."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Without flock, filelock uses a marker file, and a killed job's would block the next for ever.
+    # Without flock, filelock uses a marker file, and a killed job's marker would block the next job
+    # for ever.
     if sys.platform != "win32" and (fault := _flock_fault(path.parent)):
         raise TapJepaError(
             f"{path.parent} is on {_file_system(path.parent)}, where flock does not work "

@@ -32,12 +32,12 @@ class Rank(NamedTuple):
 
     @classmethod
     def in_job(cls) -> Self:
-        """This process among all of the job's."""
+        """This process's rank among all the job's processes."""
         return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
     @classmethod
     def on_machine(cls) -> Self:
-        """This process among the job's processes on this machine."""
+        """This process's rank among the job's processes on this machine."""
         env = os.environ
         return cls(int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
 
@@ -69,8 +69,8 @@ def memory_bytes() -> int:
 def reuse_freed_memory() -> None:
     """Have glibc keep large blocks, for the rest of this process's life.
 
-    By default it returns each to the system, and the next frame or tensor pays a fault for every
-    page. That is about a quarter of the backbone's time on a CPU.
+    By default glibc returns each freed block to the system, and the next frame or tensor pays a
+    fault for every page. Those faults take about a quarter of the backbone's time on a CPU.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, never = -1, -4, -1
@@ -80,7 +80,7 @@ def reuse_freed_memory() -> None:
 
 
 def _core_limit() -> float:
-    """The cores' worth of time that this process's groups may use, or infinity."""
+    """The cores' worth of time that this process's cgroups allow, or infinity."""
     limit = math.inf
     for group in _cgroups("cpu"):
         version_2 = _read(group / "cpu.max")
@@ -92,7 +92,7 @@ def _core_limit() -> float:
 
 
 def _memory_limit_bytes() -> float:
-    """The memory that this process's groups may use, or infinity."""
+    """The memory that this process's cgroups allow, or infinity."""
     texts = []
     for group in _cgroups("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -103,7 +103,7 @@ def _memory_limit_bytes() -> float:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of its ancestors, whose limits all apply."""
+    """The folders of this process's cgroup and of its ancestors, whose limits all apply."""
     for line in _read(PROCESS / "cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         is_version_2 = not controllers
@@ -117,7 +117,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _mounts(controller: str | None) -> Iterator[tuple[str, Path]]:
-    """The group at the top of each mount, and where it is. Version 2 names no controller."""
+    """The cgroup at the top of each mount, and the mount point. Version 2 has no controller."""
     for line in _read(PROCESS / "mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split(" ")
@@ -132,7 +132,7 @@ def _unescaped(field: str) -> str:
 
 
 def _read(path: Path) -> str:
-    """Empty where there is no such file, as on other systems and in groups with no controller."""
+    """A file's text, or "" if it is missing, as on other systems or without the controller."""
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:

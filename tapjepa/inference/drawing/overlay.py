@@ -28,7 +28,10 @@ CALM = "#14242b"
 def write_overlay(
     video: Path, predictions: Sequence[Prediction], gap: float, times: Times | None, out: Path
 ) -> None:
-    """Each frame shows the latest prediction that was made by then, until the next is overdue."""
+    """Write a copy of a video with a caption for each prediction.
+
+    Each frame shows the latest prediction that was made by then, until the next is overdue.
+    """
     in_time = sorted(predictions, key=lambda one: one.at)
     cutoffs = [round(one.at - gap, 9) for one in in_time]
     first, last = (max(0, times.start - gap), times.stop + gap) if times else (0, math.inf)

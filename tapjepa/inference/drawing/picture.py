@@ -48,7 +48,7 @@ def _figure(path: Path, height: float) -> Iterator[Figure]:
 
 
 def draw_predictions(rows: Sequence[tuple[Prediction, Pixels]], path: Path) -> None:
-    """Each prediction under the frames that the model saw."""
+    """Draw each prediction under the frames that the model saw."""
     with _figure(path, 3.5 * len(rows)) as figure:
         panels = figure.subfigures(len(rows), squeeze=False, hspace=0.06 / len(rows))[:, 0]
         for panel, (prediction, pixels) in zip(panels, rows, strict=True):
@@ -80,7 +80,7 @@ def _draw_one(panel: SubFigure, prediction: Prediction, pixels: Pixels) -> None:
 
 
 def draw_timeline(predictions: Sequence[Prediction], path: Path) -> None:
-    """Over time, the probabilities of the classes that were predicted most; and any alerts."""
+    """Draw the probabilities of the most predicted classes over time, and any alerts."""
     in_time = sorted({one.at: one for one in predictions}.values(), key=lambda one: one.at)
     continuous = [one for one in in_time if isinstance(one, ContinuousPrediction)]
     fields = ["now", "next", "action"] if continuous else list(in_time[0].guesses)

@@ -35,7 +35,11 @@ from tapjepa.inference.export.saved_model import (
 def export(
     fusion: Fusion, out: Path, average: bool, replicas: Sequence[int] | None, device: str
 ) -> str | None:
-    """Write the model. If it is slimmer than the fusion, return what that costs on the hold-out."""
+    """Write a fusion as a model.
+
+    With `average` or `replicas` the model has fewer probes, and a table of what that costs on the
+    hold-out is returned.
+    """
     if (out / "run.json").exists():
         raise TapJepaError(f"{out} is a run's folder. Give a new --out.")
     if not average and replicas is None:
@@ -54,7 +58,10 @@ def export(
 
 
 def write_model(model: SavedModel, card: str, out: Path) -> None:
-    """model.json comes last, so a folder that has one is whole. No other file is ever replaced."""
+    """Write a model's files, without replacing any file that has other content.
+
+    model.json comes last, so a folder that has it is whole.
+    """
     sources: dict[str, Path | bytes] = {p.file_name: model.probe_path(p) for p in model.probes()}
     if model.history:
         np.save(lifts := io.BytesIO(), model.history.log_lifts)
@@ -99,7 +106,7 @@ class _ScoresInMemory(NamedTuple):
 
 
 class _SlimModel:
-    """Makes the slimmer `fusion`, whose numbers are fitted anew. Averages go into `scratch`."""
+    """A `fusion` of fewer or averaged probes, fitted anew. Averaged probes go into `scratch`."""
 
     def __init__(
         self,
@@ -128,7 +135,7 @@ class _SlimModel:
         return self._scratch / probe.file_name
 
     def _averaged(self, place: int, selection: Selection, device: str) -> Selection:
-        """Average each replica, and score with it whatever fusion is fitted on."""
+        """Average each replica over its epochs, and score the parts that fusion is fitted on."""
         # A plain export does without torch.
         from tapjepa.core.nn.devices import choose_device, describe_device
         from tapjepa.probe.models.build_and_run import average_probes

@@ -39,26 +39,26 @@ class SavedRun(BaseModel, frozen=True, extra="forbid"):
     replicas: list[int]
     epochs: list[int]
     origin: Facts = {}
-    """The tokens and labels that its probes were trained on."""
+    """The tokens and labels that the run's probes were trained on."""
     recognises: bool = False
-    """Its last epoch's probes read the scan, for history."""
+    """Whether the last epoch's probes read the scan, for history."""
     calibration: Calibration | None = None
-    """With this, those probes also give the continuous outputs."""
+    """If this is set, the last epoch's probes also give the continuous outputs."""
 
 
 class ModelDocument(Document, frozen=True):
-    """model.json."""
+    """model.json: all that describes an exported model."""
 
     if_lost: ClassVar[str] = EXPORT_AGAIN
 
     recipe: Recipe
-    """Its fusion settings leave nothing to fit."""
+    """The recipe, whose fusion settings leave nothing to fit."""
     layout: Layout
     fingerprint: Facts
     space: LabelSpace
     runs: list[SavedRun]
     checksums: dict[str, int] | None
-    """Of the folder's other files. None in a model that is older than checksums."""
+    """The checksums of the folder's other files. None in a model that predates checksums."""
 
     @property
     def scan(self) -> View | None:
@@ -85,7 +85,7 @@ class ProbeId(NamedTuple):
 
     @property
     def file_name(self) -> str:
-        """Its path within an exported folder."""
+        """The probe's path within an exported folder."""
         folder = f"run{self.run}/" if self.run else ""
         return f"{folder}replica{self.replica}/{probe_name(self.epoch)}"
 
@@ -96,10 +96,10 @@ class SavedModel:
 
     document: ModelDocument
     probe_path: Callable[[ProbeId], Path]
-    """It checks the file's checksum."""
+    """Gives a probe's file, after checking its checksum."""
     history: History | None
     folders: list[Path]
-    """Those that it came in. No code is imported from them."""
+    """The folders that the model came in. No code is imported from them."""
     routines: Routines = field(default_factory=dict)
 
     def probes(self) -> Iterator[ProbeId]:
@@ -177,7 +177,7 @@ class SavedModel:
 
 
 def shared_header(fusion: Fusion) -> StoreHeader:
-    """What the first run's tokens were. One model has one backbone, so all must be alike."""
+    """The header of the first run's store. One model has one backbone, so all must agree."""
     for run in fusion.runs:
         run.require_probes()
     first, *others = map(_header_of, fusion.runs)
@@ -193,7 +193,7 @@ def shared_header(fusion: Fusion) -> StoreHeader:
 
 
 def _header_of(run: Run) -> StoreHeader:
-    """The header's spare copy is outside the store, so it outlives the tokens."""
+    """The header of a run's store; or its spare copy, which outlives deleted tokens."""
     spare = StoreHeader.spare_path(run.work.store_path / "zarr.json")
     if run.store or not spare.exists():
         return (run.store or TokenStore(run.work)).header
