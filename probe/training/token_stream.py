@@ -34,14 +34,14 @@ class TokenStream:
                 ready, ahead = ahead, None
                 if clips is not None:
                     buffer = next(buffers)[: len(clips)]
-                    jobs = list(zip(clips, buffer.numpy(), strict=True))
-                    parts = (jobs[first :: self._readers] for first in range(self._readers))
+                    wanted = list(zip(clips, buffer.numpy(), strict=True))
+                    parts = (wanted[first :: self._readers] for first in range(self._readers))
                     ahead = buffer, [readers.submit(self._read, part) for part in parts]
                 if ready:
                     yield self._deliver(*ready)
 
-    def _read(self, jobs: list[tuple[ClipId, Bytes]]) -> None:
-        for clip, row in jobs:
+    def _read(self, wanted: list[tuple[ClipId, Bytes]]) -> None:
+        for clip, row in wanted:
             if self._kept is not None and clip in self._kept:
                 row[:] = self._kept[clip]
                 continue

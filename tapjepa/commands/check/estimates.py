@@ -31,9 +31,9 @@ def cost_lines(cost: JobCost, machine: Machine) -> list[str]:
     """The hours, memory and disk of a job, without running any of it."""
     recipe, rates = cost.shape.recipe, machine.rates
     replicas, budget = recipe.probe.replicas, cost.budget
-    jobs = {"extraction": cost.extraction_flops, "training": cost.training_flops}
+    stages = {"extraction": cost.extraction_flops, "training": cost.training_flops}
     lines = [
-        "Counted FLOPs: " + ", ".join(f"{name} {format_flops(n)}" for name, n in jobs.items()),
+        "Counted FLOPs: " + ", ".join(f"{name} {format_flops(n)}" for name, n in stages.items()),
         f"Extraction decodes {_format_hours(cost.decoded_seconds)} of video, and training reads "
         f"{format_bytes(cost.read_bytes)}",
         f"Assumed: {describe_rates(rates)}",

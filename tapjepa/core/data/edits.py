@@ -119,11 +119,11 @@ def _renamed_classes(old: Annotations, new: Annotations, field: FieldName) -> di
         for name, row in _rows_by_id(old).items()
         if row.labels and name in after and after[name].labels
     }
-    sources, targets = Counter(was for was, _ in pairs), Counter(now for _, now in pairs)
+    old_uses, new_uses = Counter(was for was, _ in pairs), Counter(now for _, now in pairs)
     return {
         was: now
         for was, now in pairs
-        if was in gone and now in arrived and sources[was] == targets[now] == 1
+        if was in gone and now in arrived and old_uses[was] == new_uses[now] == 1
     }
 
 

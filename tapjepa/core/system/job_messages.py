@@ -102,7 +102,9 @@ class _Heartbeat:
     def running(self) -> Iterator[None]:
         # A cut link blocks the thread that talks to the store, so a second thread watches for
         # silence.
-        threads = [threading.Thread(target=job, daemon=True) for job in (self._beat, self._watch)]
+        threads = [
+            threading.Thread(target=target, daemon=True) for target in (self._beat, self._watch)
+        ]
         for thread in threads:
             thread.start()
         try:

@@ -48,7 +48,7 @@ def export(
         return None
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".averaged-", dir=out.absolute().parent) as scratch:
-        slim = _SlimModel(fusion, average, replicas, device, Path(scratch))
+        slim = Slimmer(fusion, average, replicas, device, Path(scratch))
         model, summary = SavedModel.of(slim.fusion), Summary(slim.fusion)
         if average:
             model = replace(model, probe_path=slim.averaged_probe)
@@ -62,16 +62,16 @@ def write_model(model: SavedModel, card: str, out: Path) -> None:
 
     model.json comes last, so a folder that has it is whole.
     """
-    sources: dict[str, Path | bytes] = {p.file_name: model.probe_path(p) for p in model.probes()}
+    contents: dict[str, Path | bytes] = {p.file_name: model.probe_path(p) for p in model.probes()}
     if model.history:
         np.save(lifts := io.BytesIO(), model.history.log_lifts)
-        sources[HISTORY_NAME] = lifts.getvalue()
+        contents[HISTORY_NAME] = lifts.getvalue()
     if model.routines:
-        sources[ROUTINES_NAME] = routines_bytes(model.routines)
-    sources[CARD_NAME] = card.encode()
+        contents[ROUTINES_NAME] = routines_bytes(model.routines)
+    contents[CARD_NAME] = card.encode()
     checksums = {
-        name: file_checksum(source) if isinstance(source, Path) else checksum(source)
-        for name, source in sources.items()
+        name: file_checksum(content) if isinstance(content, Path) else checksum(content)
+        for name, content in contents.items()
     }
     document = model.document.model_copy(update={"checksums": checksums})
     description = out / "model.json"
@@ -79,11 +79,11 @@ def write_model(model: SavedModel, card: str, out: Path) -> None:
         # The same model may be written again, which mends any file that was damaged.
         if description.read_bytes() != document.to_bytes():
             raise TapJepaError(f"{out} holds another model. Give a new --out, or delete it first.")
-    elif taken := [name for name in sources if _differs(out / name, checksums[name])]:
+    elif taken := [name for name in contents if _differs(out / name, checksums[name])]:
         raise TapJepaError(f"{out} already has another {first_few(taken)}. Give a new --out.")
-    for name, source in sources.items():
+    for name, content in contents.items():
         with (
-            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as original,
+            content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as original,
             replacing(out / name) as copy,
         ):
             shutil.copyfileobj(original, copy)
@@ -105,7 +105,7 @@ class _ScoresInMemory(NamedTuple):
         return self.logits[rows]
 
 
-class _SlimModel:
+class Slimmer:
     """A `fusion` of fewer or averaged probes, fitted anew. Averaged probes go into `scratch`."""
 
     def __init__(
