@@ -93,7 +93,7 @@ def without_balance(members: Members) -> Members:
     return replace(members, logits=lambda *which: members.logits(*which) - shift)
 
 
-def scanned_chances(selection: Selection, part: Part) -> tuple[Actions, ByOutput]:
+def scanned_probabilities(selection: Selection, part: Part) -> tuple[Actions, ByOutput]:
     """The points of a part's scan, and their probabilities under the last epoch's probes.
 
     The probabilities are the mean over the replicas.
@@ -107,7 +107,7 @@ def scanned_chances(selection: Selection, part: Part) -> tuple[Actions, ByOutput
 
     def convert(block: slice) -> None:
         logits = np.stack([file.read(np.arange(len(points))[block]) for file in files])
-        found[block] = np.hstack(list(run.outputs.mean_chances(logits).values()))
+        found[block] = np.hstack(list(run.outputs.mean_probabilities(logits).values()))
 
     in_blocks(convert, len(points), len(files) * found.shape[1])
     return points, run.outputs.by_output(found)
@@ -115,7 +115,7 @@ def scanned_chances(selection: Selection, part: Part) -> tuple[Actions, ByOutput
 
 def scan_of(selection: Selection, part: Part, classes: Classes) -> Scan:
     """What the last epoch's probes recognised in the videos of a part."""
-    points, chances = scanned_chances(selection, part)
+    points, chances = scanned_probabilities(selection, part)
     cutoffs_ns = points.start_ns - selection.run.recipe.window.gap_ns
     return Scan(classes, points, cutoffs_ns, recognised(chances, classes))
 

@@ -12,10 +12,10 @@ from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.labels import Classes
 from tapjepa.core.data.moments import IDLE, UNKNOWN, Moments
 from tapjepa.core.recipe import Recipe
-from tapjepa.core.scoring.outputs import WAIT, Output, Outputs
+from tapjepa.core.scoring.outputs import Output, Outputs
 from tapjepa.fuse.continuous.alerts import THRESHOLDS, alerts_of, threshold_for
 from tapjepa.fuse.continuous.figures import measures
-from tapjepa.fuse.continuous.outlook import Outlook, fit_weights
+from tapjepa.fuse.continuous.outlook import WAIT, Outlook, fit_weights
 from tapjepa.fuse.continuous.routine import Routine, Tracker
 
 SECOND = 10**9
@@ -56,8 +56,12 @@ def test_a_missing_stop_and_the_end_of_a_video_leave_targets_unknown():
         *(2, 2, 2, 2, 2, 2, u, u),
     ]
     assert targets[Output("next", "action")].tolist() == [1, 1, 0, 2, 2, 2, 2] + [u] * 8
-    # Bins are half a second wide. From 12 s on, the video ends before the horizon does.
-    assert targets[WAIT].tolist() == [2, 0, 1, 7, 5, 3, 1, 10, 10, 10, 10, u, u, u, u]
+    # Each class has six bins of a second. From 12 s on, the video ends before the horizon does.
+    bins = [1, 0, 0, 3, 2, 1, 0, 5, 5, 5, 5]
+    waits = [
+        6 * now + bin for now, bin in zip([3, 3, 1, 0, 0, 3, 3, 2, 2, 2, 2], bins, strict=True)
+    ]
+    assert targets[Output("wait", "action")].tolist() == [*waits, u, u, u, u]
     assert set(targets[Output("start", "action")]) == {u}
 
 
@@ -70,11 +74,11 @@ def test_the_tracker_times_the_next_start_from_how_long_the_action_has_lasted():
     tracker, soon = Tracker(routine, 5 * SECOND, overlap=1), {}
     for time in range(2, 45):
         under_way = int((time - 1) % 11 >= 3)
-        seen = routine.usual._replace(now=np.where(np.arange(4) == under_way, 0.997, 0.001))
+        seen = routine.usual._replace(now=np.where(np.arange(4) == under_way, 1, 1e-9))
         found = tracker.look(time * SECOND, seen, is_on_grid=True)
         assert (found.now.argmax(), found.next.argmax()) == (under_way, 1 - under_way)
         assert [some.sum() for some in found] == pytest.approx([1, 1, 1], abs=1e-4)
-        soon[time] = found.wait[:4].sum()
+        soon[time] = found.wait[:, :2].sum()
     assert max(soon[38], soon[39], soon[40]) < 0.1 < 0.5 < soon[44]
 
 
@@ -88,10 +92,10 @@ def test_weights_recover_how_much_too_sure_the_evidence_is():
 
 
 def test_percentiles_and_starts_soon_follow_from_the_bins():
-    chances = np.array([0.2, 0, 0, 0.2, 0, 0.2, 0, 0, 0, 0, 0.4]) + 1e-9
+    chances = np.array([0.2, 0.2, 0, 0.2, 0, 0.4]) + 1e-9
     outlook = Outlook(OUTPUTS, {WAIT: np.log(chances, dtype="f4")[None, :, None]}, {"wait": [1]})
     assert outlook.starts_soon() == pytest.approx([0.4], abs=1e-5)
-    assert outlook.wait_seconds([0.1, 0.5, 0.9])[0] == pytest.approx([0.25, 2.75, 5], abs=1e-4)
+    assert outlook.wait_seconds([0.1, 0.5, 0.9])[0] == pytest.approx([0.5, 3.5, 5], abs=1e-4)
 
 
 @given(st.integers(0, 999))

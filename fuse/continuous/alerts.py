@@ -49,10 +49,11 @@ def false_alarm_rates(
     """False alarms a minute at each threshold, from held-out alerts. They never rise with it.
 
     A few videos have few false alarms, so the count is averaged with the number that the alerts'
-    own probabilities lead one to expect.
+    own probabilities lead one to expect. One standard error is added, to err on the quiet side.
     """
     falseness = (~is_soon + (1 - starts_soon)) / 2
-    rates = falseness @ fired / minutes if minutes else np.full(len(THRESHOLDS), 1e9)
+    counts = falseness @ fired
+    rates = (counts + np.sqrt(counts)) / minutes if minutes else np.full(len(THRESHOLDS), 1e9)
     return list(np.maximum.accumulate(rates[::-1])[::-1].tolist())
 
 

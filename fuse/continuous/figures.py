@@ -100,11 +100,11 @@ def _outcomes(fit: ContinuousFit, watched: Watched, calibration: Calibration) ->
     }
     questions: tuple[Literal["now", "next"], ...] = ("now", "next")
     for question, rows in zip(questions, (moments.now, moments.next), strict=True):
-        chances = outlook.actions(question)
+        probabilities = outlook.actions(question)
         true = run.classes.columns("action", actions.labels["action"])[rows.clip(min=0)]
-        true[rows == IDLE] = chances.shape[1] - 1
-        outcomes[question] = chances.max(axis=1)
-        outcomes[f"is {question}"] = _where(rows != UNKNOWN, chances.argmax(axis=1) == true)
+        true[rows == IDLE] = probabilities.shape[1] - 1
+        outcomes[question] = probabilities.max(axis=1)
+        outcomes[f"is {question}"] = _where(rows != UNKNOWN, probabilities.argmax(axis=1) == true)
     return outcomes
 
 
@@ -177,9 +177,9 @@ def _mean(values: Doubles, weights: Doubles) -> float:
     return _ratio(np.where(is_known, values, 0), is_known, weights)
 
 
-def _auroc(chances: NDArray[Any], truth: Doubles) -> Statistic:
+def _auroc(probabilities: NDArray[Any], truth: Doubles) -> Statistic:
     """How often a true moment has a higher probability than a false one. A tie counts as half."""
-    ranks = np.unique(chances, return_inverse=True)[1]
+    ranks = np.unique(probabilities, return_inverse=True)[1]
 
     def auroc(weights: Doubles) -> float:
         true, false = (np.bincount(ranks, weights * (truth == side)) for side in (1, 0))
@@ -189,11 +189,11 @@ def _auroc(chances: NDArray[Any], truth: Doubles) -> Statistic:
     return auroc
 
 
-def _calibration_error(chances: NDArray[Any], truth: Doubles) -> Statistic:
+def _calibration_error(probabilities: NDArray[Any], truth: Doubles) -> Statistic:
     """The mean distance from stated to observed frequency, over equal bins of the stated one."""
-    bins = np.minimum(chances * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
     is_known = ~np.isnan(truth)
-    excess = np.where(is_known, chances - truth, 0)
+    excess = np.where(is_known, probabilities - truth, 0)
 
     def error(weights: Doubles) -> float:
         total = float(is_known @ weights)

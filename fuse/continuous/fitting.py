@@ -1,5 +1,6 @@
 """A continuous run's routine and calibration, and its outlook over whole videos."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,15 +17,16 @@ from tapjepa.core.scoring.outputs import ByOutput, Output
 from tapjepa.core.store.runs import HOLDOUT, Part
 from tapjepa.fuse.continuous.alerts import alerts_of, false_alarm_rates
 from tapjepa.fuse.continuous.outlook import (
+    WAIT,
+    EvidenceGatherer,
     Outlook,
     Weights,
-    Witness,
     fit_weights,
-    usual_chances,
+    usual_probabilities,
 )
 from tapjepa.fuse.continuous.routine import Routine, Routines
-from tapjepa.fuse.members import Selection, scanned_chances
-from tapjepa.fuse.tuning.trials import FOLDS
+from tapjepa.fuse.members import Selection, scanned_probabilities
+from tapjepa.fuse.tuning.held_out_folds import FOLDS
 
 
 class Calibration(BaseModel, frozen=True, extra="forbid"):
@@ -96,17 +98,17 @@ class ContinuousFit:
 
     def _watch(self, part: Part) -> Watched:
         run = self.selection.run
-        points, seen = scanned_chances(self.selection, part)
+        points, seen = scanned_probabilities(self.selection, part)
         rows = np.flatnonzero(~np.isnan(next(iter(seen.values()))[:, 0]))
-        points, usual = points.take(rows), usual_chances(self.routines)
+        points, usual = points.take(rows), usual_probabilities(self.routines)
         moments = run.moments(run.table(part), points)
-        evidence: dict[Output, list[Floats]] = {output: [] for output in seen}
+        evidence: dict[Output, list[Floats]] = defaultdict(list)
         # The points are sorted by video, and then by time.
         for places in points.rows_by_video().values():
-            witness = Witness(run.outputs, self.routines)
+            gatherer = EvidenceGatherer(run.outputs, self.routines)
             for row, cutoff_ns in zip(rows[places], moments.cutoffs_ns[places], strict=True):
                 own = usual if self.is_blind else {name: some[row] for name, some in seen.items()}
-                for output, found in witness.evidence(int(cutoff_ns), own).items():
+                for output, found in gatherer.evidence(int(cutoff_ns), own).items():
                     evidence[output].append(found)
         if not len(rows):
             raise StoreError(f"Run {run.name} has no {part} video longer than history.stride.")
@@ -115,7 +117,9 @@ class ContinuousFit:
     def _calibrate(self, watched: Watched, rows: Mask) -> Calibration:
         run = self.selection.run
         assert run.recipe.scan
-        weights = fit_weights(watched.evidence, run.outputs.targets_at(watched.moments), rows)
+        targets = run.outputs.targets_at(watched.moments)
+        targets[WAIT] = watched.moments.wait_targets(run.recipe.horizon_ns)
+        weights = fit_weights(watched.evidence, targets, rows)
         watched = watched.take(np.flatnonzero(rows))
         fired, soon = self.alerts(watched, weights)
         minutes = len(soon) * run.recipe.scan.number / SECOND_NS / 60

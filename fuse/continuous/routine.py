@@ -13,26 +13,27 @@ import safetensors.numpy
 
 from tapjepa.core.arrays import Doubles, Floats, Ints
 from tapjepa.core.data.labels import FieldName
-from tapjepa.core.data.moments import IDLE, UNKNOWN, WAIT_BINS, Moments, wait_bins
+from tapjepa.core.data.moments import IDLE, UNKNOWN, WAIT_BINS, Moments
 
-TICKS = 128
+TICKS = 64
 """The last of them stands for every longer wait, and is left at a rate of one in this many."""
 SMOOTHING = 3.0
 """A class starts with this many observations of what all classes do."""
 LOG_SPREAD = 0.2
 """One interval between starts counts for those whose logarithm is about this near."""
-CLASS_TRUST, WAIT_TRUST = 0.6, 0.4
+NOW_TRUST, WAIT_TRUST = 0.5, 0.5
 """The powers of a clip's evidence. They are below 1 because neighbouring clips err together."""
 MOST_TICKS_AT_ONCE = 4 * TICKS
 """After so long without a clip nothing is left of the past, so further ticks change nothing."""
 
 
-class Chances(NamedTuple):
-    """Probabilities for one field: of each class and then none; of each class; of each bin."""
+class Probabilities(NamedTuple):
+    """What is said of one moment and one field. Where a class is under way, the last is none."""
 
     now: Floats
     next: Floats
     wait: Floats
+    """[class under way, bin]"""
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,8 @@ class Routine:
         follows = _count(label_of[earlier], label_of[later], (classes + 1, classes + 1))[:, :-1]
         intervals = _count(label_of[earlier], ticks, (classes + 1, TICKS)) @ _blur()
 
-        bins, shape = wait_bins(moments.wait_ns, horizon_ns), (classes + 1, WAIT_BINS + 1)
-        is_known = (moments.now != UNKNOWN) & moments.sees_ahead(horizon_ns)
+        bins, shape = moments.wait_targets(horizon_ns), (classes + 1, WAIT_BINS + 1)
+        is_known = (moments.now != UNKNOWN) & (bins != UNKNOWN)
         busy, idle = (
             _count(label_of[moments.latest[rows]], bins[rows], shape)
             for rows in (is_known & (moments.now != IDLE), is_known & (moments.now == IDLE))
@@ -68,19 +69,21 @@ class Routine:
         usually_busy = (busy.sum(axis=0) + 1) / ((busy + idle).sum(axis=0) + 2)
         under_way = (busy + SMOOTHING * usually_busy) / (busy + idle + SMOOTHING)
         under_way[-1] = 0
+        usual_now = _frequencies(label_of[moments.now[moments.now != UNKNOWN]], classes + 1)
+        waits = _smoothed(_count(label_of[moments.now[is_known]], bins[is_known], shape))
         return cls(
             _smoothed(follows),
             _smoothed(intervals),
             under_way.astype(np.float32),
-            _frequencies(label_of[moments.now[moments.now != UNKNOWN]], classes + 1),
+            usual_now,
             _frequencies(labels[moments.next[moments.next != UNKNOWN]], classes),
-            _frequencies(bins[moments.sees_ahead(horizon_ns)], WAIT_BINS + 1),
+            usual_now[:, None] * waits,
         )
 
     @property
-    def usual(self) -> Chances:
+    def usual(self) -> Probabilities:
         """What to expect of a moment about which nothing is known."""
-        return Chances(self.usual_now, self.usual_next, self.usual_wait)
+        return Probabilities(self.usual_now, self.usual_next, self.usual_wait)
 
 
 Routines = Mapping[FieldName, Routine]
@@ -163,27 +166,25 @@ class Tracker:
         self._cutoff_ns = 0
         self._with_scan_clip: Floats | None = None
 
-    def look(self, cutoff_ns: int, seen: Chances, is_on_grid: bool) -> Chances:
+    def look(self, cutoff_ns: int, seen: Probabilities, is_on_grid: bool) -> Probabilities:
         """What a clip and the scan before it say together. Cut-offs must not fall.
 
         Only the scan's clips leave a trace, so an answer does not depend on which others are asked.
         """
         self._advance(cutoff_ns)
         routine = self._routine
-        for_class = (seen.now / routine.usual_now) ** (CLASS_TRUST / self._overlap)
-        for_wait = (seen.wait / routine.usual_wait) ** (WAIT_TRUST / self._overlap)
-        state = self._state * for_wait[self._bins]
-        busy = state * self._under_way * for_class[:, None]
-        idle = state * (1 - self._under_way) * for_class[-1]
-        state = busy + idle
-        total = state.sum()
-        state /= total
+        by_class = (seen.now / routine.usual_now) ** (NOW_TRUST / self._overlap)
+        by_wait = (seen.wait / routine.usual_wait) ** (WAIT_TRUST / self._overlap)
+        likelihood = (by_class[:, None] * by_wait)[:, self._bins]
+        busy = self._state * self._under_way * likelihood
+        idle = self._state * (1 - self._under_way) * likelihood[-1]
+        total = busy.sum() + idle.sum()
+        state = (busy + idle) / total
         if is_on_grid:
             self._with_scan_clip = state
-        now = np.append(busy[:-1].sum(axis=1), idle.sum()) / total
-        ticks = state.sum(axis=0)
-        wait = np.append(ticks[:WAIT_BINS], ticks[WAIT_BINS:].sum())
-        return Chances(now, state.sum(axis=1) @ routine.follows, wait)
+        by_tick = np.vstack([busy[:-1], idle.sum(axis=0)]) / total
+        wait = np.add.reduceat(by_tick, range(WAIT_BINS + 1), axis=1)
+        return Probabilities(wait.sum(axis=1), state.sum(axis=1) @ routine.follows, wait)
 
     def _advance(self, cutoff_ns: int) -> None:
         if cutoff_ns > self._cutoff_ns and self._with_scan_clip is not None:

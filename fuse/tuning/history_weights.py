@@ -9,8 +9,8 @@ from tapjepa.core.arrays import Doubles, Floats, Ints, Mask
 from tapjepa.core.data.labels import FieldName
 from tapjepa.fuse.history.recall import HALF_LIVES_NS
 from tapjepa.fuse.history.reranking import History, HistoryWeights
+from tapjepa.fuse.tuning.held_out_folds import CrossValidation, HeldOutFolds
 from tapjepa.fuse.tuning.likelihood import Contests
-from tapjepa.fuse.tuning.trials import CrossValidation, HeldOutFolds
 
 RIVALS = 64
 RIDGE, EVENNESS = 1.0, 10.0

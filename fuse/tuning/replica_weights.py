@@ -11,7 +11,7 @@ from tapjepa.core.recipe import FusionSettings
 from tapjepa.fuse.balance import starting_balances
 from tapjepa.fuse.blocks import in_blocks
 from tapjepa.fuse.ensemble import LEAST_MASS, Ensemble, Mixtures
-from tapjepa.fuse.tuning.trials import CrossValidation, HeldOutFolds
+from tapjepa.fuse.tuning.held_out_folds import CrossValidation, HeldOutFolds
 
 ITERATIONS = 30
 

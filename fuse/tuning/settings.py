@@ -18,9 +18,9 @@ from tapjepa.fuse.balance import Balance, Balances, is_pair, starting_balances
 from tapjepa.fuse.blocks import in_blocks
 from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.history.reranking import History, HistoryWeights
+from tapjepa.fuse.tuning.held_out_folds import FOLDS, NO_FOLD, HeldOutFolds
 from tapjepa.fuse.tuning.history_weights import HistoryChooser, hold_contests
 from tapjepa.fuse.tuning.replica_weights import WeightChooser
-from tapjepa.fuse.tuning.trials import FOLDS, NO_FOLD, HeldOutFolds
 
 POWERS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 MIXES = (0.0, 0.25, 0.5, 0.75)

@@ -1,6 +1,6 @@
 """The training step, from stored records on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tapjepa.core.arrays import Ints
-from tapjepa.core.data.moments import UNKNOWN
+from tapjepa.core.data.moments import UNKNOWN, WAIT_BINS
 from tapjepa.core.nn.compilation import Backpropagation
 from tapjepa.core.nn.devices import cudnn_gradients_are_sound, fastest_attention
 from tapjepa.probe.models.build_and_run import ProbeRunner
 from tapjepa.probe.models.gpu_memory import MicroBatch
 from tapjepa.probe.training.replica import Replica
 from tapjepa.probe.training.teams import ALONE, Team
+
+WAIT_BLUR = {-1: 0.17, 0: 0.66, 1: 0.17}
 
 Scales = Sequence[Tensor | float]
 
@@ -148,9 +150,10 @@ class Stepper:
         loss = (losses * (targets[:, 0] != UNKNOWN)).sum()
         scanned = logits[:, outputs.scan_columns]
         for place, (output, span) in enumerate(outputs.scan_spans.items(), start=fields):
-            loss = loss + output.weight * F.cross_entropy(
-                scanned[:, span], targets[:, place], ignore_index=UNKNOWN, reduction="sum"
-            )
+            log_p, true = scanned[:, span].log_softmax(1), targets[:, place]
+            for share, target in _blurred(true) if output.question == "wait" else [(1, true)]:
+                own = F.nll_loss(log_p, target, ignore_index=UNKNOWN, reduction="sum")
+                loss = loss + output.weight * share * own
         return loss
 
     def _upload(self, array: Ints) -> Tensor:
@@ -158,3 +161,11 @@ class Stepper:
         if self.runner.device.type == "cpu":
             return tensor
         return tensor.pin_memory().to(self.runner.device, non_blocking=True)
+
+
+def _blurred(targets: Tensor) -> Iterator[tuple[float, Tensor]]:
+    """A wait also counts a little for the bins beside its own, which look much the same."""
+    bins = targets % (WAIT_BINS + 1)
+    for shift, share in WAIT_BLUR.items():
+        shifted = targets - bins + (bins + shift).clamp(0, WAIT_BINS)
+        yield share, torch.where(targets == UNKNOWN, UNKNOWN, shifted)

@@ -31,8 +31,8 @@ from tapjepa.extract.video.decoding.watchdog import Watchdog
 from tapjepa.fuse.fusion import Fusion
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Prediction
+from tapjepa.inference.continuous import continuous_session
 from tapjepa.inference.export.saved_model import SavedModel
-from tapjepa.inference.lookout import continuous_session
 from tapjepa.inference.probes import ResidentProbes
 from tapjepa.inference.session import ClipListener, Session
 from tapjepa.inference.threads import only_latest, read_ahead

@@ -86,7 +86,7 @@ class ResidentProbes:
         for place, probes in scanners.items():
             outputs = self._runners[place].shape.outputs
             scanned = np.stack([logits[probe][:, outputs.scan_columns] for probe in probes])
-            chances = outputs.mean_chances(scanned)
+            chances = outputs.mean_probabilities(scanned)
             if runs[place].recognises:
                 shown = recognised(chances, self.classes)
             if runs[place].calibration:

@@ -12,8 +12,8 @@ from tapjepa.extract.video.clips import Clip
 from tapjepa.fuse.history.recall import Memory, remembered_names
 from tapjepa.fuse.ranking import Ranker
 from tapjepa.inference.answers import Guess, Prediction
+from tapjepa.inference.continuous import ContinuousSession
 from tapjepa.inference.export.saved_model import ModelDocument
-from tapjepa.inference.lookout import ContinuousSession
 from tapjepa.inference.probes import ClipScores, ResidentProbes
 
 ClipListener = Callable[[Clip[ClipId]], None]

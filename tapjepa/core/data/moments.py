@@ -13,7 +13,7 @@ UNKNOWN = -1
 """In the place of a row or a target that the labels do not give. No loss or figure counts it."""
 IDLE = -2
 """In the place of a row, where no action is under way."""
-WAIT_BINS = 10
+WAIT_BINS = 5
 """A wait falls in one of this many equal bins up to the horizon, or in one more beyond it."""
 
 
@@ -71,6 +71,10 @@ class Moments:
         videos = [self.video_ids[row] for row in rows.tolist()]
         columns = self.cutoffs_ns, self.now, self.latest, self.next, self.wait_ns, self.remaining_ns
         return type(self)(self.actions, videos, *(column[rows] for column in columns))
+
+    def wait_targets(self, horizon_ns: int) -> Ints:
+        """The bin of each wait, or UNKNOWN."""
+        return np.where(self.sees_ahead(horizon_ns), wait_bins(self.wait_ns, horizon_ns), UNKNOWN)
 
     def sees_ahead(self, span_ns: int) -> Mask:
         """Whether each video goes on for long enough to tell if a start comes within a span.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tapjepa.core.arrays import Floats, Ints, Logits
 from tapjepa.core.data.labels import Classes, FieldName
-from tapjepa.core.data.moments import IDLE, UNKNOWN, WAIT_BINS, Moments, wait_bins
+from tapjepa.core.data.moments import IDLE, UNKNOWN, WAIT_BINS, Moments
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.scoring.objectives import softmax
 
@@ -19,7 +19,8 @@ start   Which action starts one gap after the clip? This is the paper's question
 seen    Which action does the clip show? History asks this where there is no `now`.
 now     Which action is under way at the cut-off? The last class is none.
 next    Which action starts first after the cut-off?
-wait    In which bin is the time until that start?
+wait    Which action is under way, and in which bin is the time until that start? The two are asked
+        together, as [class, bin], because each action ends in its own way.
 """
 SEEN_WEIGHT = 0.25
 
@@ -41,7 +42,6 @@ class Output(NamedTuple):
         return SEEN_WEIGHT if self.question == "seen" else 1.0
 
 
-WAIT = Output("wait")
 ByOutput = dict[Output, Floats]
 
 
@@ -61,7 +61,7 @@ class Outputs:
         if self.recipe.continuous.enabled:
             sizes |= {Output("now", field): size + 1 for field, size in annotated.items()}
             sizes |= {Output("next", field): size for field, size in annotated.items()}
-            sizes[WAIT] = WAIT_BINS + 1
+            sizes |= {Output("wait", f): (n + 1) * (WAIT_BINS + 1) for f, n in annotated.items()}
         elif self.recipe.history.enabled:
             sizes |= {Output("seen", field): size for field, size in annotated.items()}
         return sizes
@@ -87,7 +87,7 @@ class Outputs:
         """Views of the scan's columns [..., column], one for each output."""
         return {output: scanned[..., span] for output, span in self.scan_spans.items()}
 
-    def mean_chances(self, scanned: Logits) -> ByOutput:
+    def mean_probabilities(self, scanned: Logits) -> ByOutput:
         """Each output's probabilities, from the scan's logits [replica, ..., column]."""
         return {name: softmax(some).mean(axis=0) for name, some in self.by_output(scanned).items()}
 
@@ -95,7 +95,7 @@ class Outputs:
         """The logits at which the scan's columns start: the priors, where there are any."""
         bias = np.zeros(self.scan_columns.stop - self.scan_columns.start, np.float32)
         for (question, field), own in self.by_output(bias).items():
-            if field and question != "now":
+            if field and question in ("seen", "next"):
                 own[:] = np.log(self.classes.prior(field))
         return bias
 
@@ -105,15 +105,18 @@ class Outputs:
 
     def targets_at(self, moments: Moments) -> dict[Output, Ints]:
         """The true class of each output at some moments. The `start` outputs get UNKNOWN."""
-        targets, horizon_ns = self.no_targets(len(moments.now)), self.recipe.horizon_ns
+        targets = self.no_targets(len(moments.now))
+        bins = moments.wait_targets(self.recipe.horizon_ns)
         for field, labels in moments.actions.annotated.items():
             # A class that the run never met has no column.
             columns = self.classes.columns(field, labels)
             now = np.where(moments.now >= 0, columns[moments.now.clip(min=0)], UNKNOWN)
             none = self.sizes[Output("now", field)] - 1
-            targets[Output("now", field)] = np.where(moments.now == IDLE, none, now)
+            now = targets[Output("now", field)] = np.where(moments.now == IDLE, none, now)
+            are_known = (now != UNKNOWN) & (bins != UNKNOWN)
+            targets[Output("wait", field)] = np.where(
+                are_known, now * (WAIT_BINS + 1) + bins, UNKNOWN
+            )
             has_next = moments.next != UNKNOWN
             targets[Output("next", field)] = np.where(has_next, columns[moments.next], UNKNOWN)
-        bins = wait_bins(moments.wait_ns, horizon_ns)
-        targets[WAIT] = np.where(moments.sees_ahead(horizon_ns), bins, UNKNOWN)
         return targets

@@ -8,7 +8,7 @@ from tapjepa.core.scoring.metrics import top_columns
 from tapjepa.core.scoring.outputs import ByOutput, Outputs
 from tapjepa.core.system.console import say
 from tapjepa.fuse.continuous.alerts import USUAL_FALSE_ALARMS, Alarm, threshold_for
-from tapjepa.fuse.continuous.outlook import Outlook, Witness
+from tapjepa.fuse.continuous.outlook import EvidenceGatherer, Outlook
 from tapjepa.inference.answers import ContinuousPrediction, Guess, Prediction, Wait
 from tapjepa.inference.export.saved_model import SavedModel
 
@@ -28,17 +28,17 @@ class ContinuousSession:
         assert run.calibration
         self._space, self._weights = saved.document.space, run.calibration.weights
         self._outputs = Outputs(run.recipe, run.classes)
-        self._witness = Witness(self._outputs, saved.routines)
+        self._gatherer = EvidenceGatherer(self._outputs, saved.routines)
         threshold = threshold_for(run.calibration.false_alarms, false_alarms, run.recipe, step_ns)
         self._alarm = Alarm(np.array([threshold]), run.recipe.soon_ns)
 
     def observe(self, cutoff_ns: int, seen: ByOutput) -> None:
         """Take in a clip of the scan that no prediction is asked for."""
-        self._witness.evidence(cutoff_ns, seen)
+        self._gatherer.evidence(cutoff_ns, seen)
 
     def completed(self, plain: Prediction, cutoff_ns: int, seen: ByOutput, top: int) -> Prediction:
         """A prediction with its continuous attributes."""
-        evidence = {name: e[None] for name, e in self._witness.evidence(cutoff_ns, seen).items()}
+        evidence = {name: e[None] for name, e in self._gatherer.evidence(cutoff_ns, seen).items()}
         outlook = Outlook(self._outputs, evidence, self._weights)
         starts_soon = float(outlook.starts_soon()[0])
         return ContinuousPrediction(
