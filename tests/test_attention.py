@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tapjepa.core.nn import block as attention
+from tapjepa.core.nn import block
 
 SEEDS, HEADS, QUERIES, KEYS = (st.integers(1, most) for most in (999, 5, 40, 30))
 SMALL_TILES = {"TILE_QUERIES": 16, "TILE_SCORES": 200}
@@ -55,8 +55,8 @@ def assert_within_rounding(function, dtype, inputs, roundings):
 @example(1, 1, 1, 1)
 def test_every_tile_is_exact_in_fp32(seed, heads, queries, keys):
     inputs = random_inputs(seed, [heads], queries, keys)
-    with mock.patch.multiple(attention, **SMALL_TILES):
-        assert_within_rounding(attention._TiledAttention.apply, torch.float32, inputs, 64)
+    with mock.patch.multiple(block, **SMALL_TILES):
+        assert_within_rounding(block._TiledAttention.apply, torch.float32, inputs, 64)
 
 
 @given(SEEDS, HEADS, QUERIES, KEYS)
@@ -65,8 +65,8 @@ def test_every_tile_is_exact_in_fp32(seed, heads, queries, keys):
 def test_bf16_without_amx_is_off_by_rounding_alone(seed, heads, queries, keys):
     inputs = random_inputs(seed, [2, heads], queries, keys)
     with (
-        mock.patch.multiple(attention, **SMALL_TILES),
+        mock.patch.multiple(block, **SMALL_TILES),
         mock.patch.object(torch.cpu, "get_capabilities", dict),
     ):
         # A score of up to 4 is rounded before it is exponentiated, and four roundings follow.
-        assert_within_rounding(attention.attend, torch.bfloat16, inputs, 8)
+        assert_within_rounding(block.attend, torch.bfloat16, inputs, 8)

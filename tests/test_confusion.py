@@ -5,7 +5,7 @@ import json
 import numpy as np
 from sklearn.metrics import confusion_matrix
 
-from tapjepa.commands.compare import confusion as confusion_tables
+from tapjepa.commands.compare import confusion
 from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.labels import LabelSpace
 from tapjepa.fuse.figures.confusion import confusions
@@ -41,16 +41,16 @@ def test_rare_classes_share_a_row_and_a_column_whose_name_is_no_classs():
 
 def test_every_format_has_the_counts_and_keeps_names_as_text():
     runs = [("a_b", results_of([0, 0, 1], [0, 1, 1]), LabelSpace({"action": ["=1+1", "50% & up"]}))]
-    assert confusion_tables.as_text(runs).splitlines()[-4:] == [
+    assert confusion.as_text(runs).splitlines()[-4:] == [
         "Action, a_b",
         "               1   2",
         "1   =1+1       1   1",
         "2   50% & up   0   1",
     ]
-    (entry,) = json.loads(confusion_tables.as_json(runs))
+    (entry,) = json.loads(confusion.as_json(runs))
     assert (entry["classes"], entry["counts"]) == (["=1+1", "50% & up"], [[1, 1], [0, 1]])
-    lines = list(csv.reader(io.StringIO(confusion_tables.as_csv(runs))))
+    lines = list(csv.reader(io.StringIO(confusion.as_csv(runs))))
     assert lines[3] == ["a_b", "action", "50% & up", "'=1+1", "0"]
-    latex = confusion_tables.as_latex(runs)
+    latex = confusion.as_latex(runs)
     assert r" & Action, a\_b & 1 & 2 \\" in latex
     assert r"2 & 50\% \& up & 0 & 1 \\" in latex

@@ -13,8 +13,7 @@ import torch
 
 from tapjepa import TapJepaError
 from tapjepa.commands.cli import main
-from tapjepa.core.nn import devices
-from tapjepa.core.nn import unusable_gpus as nvidia
+from tapjepa.core.nn import devices, unusable_gpus
 from tapjepa.core.nn.devices import (
     choose_device,
     cudnn_gradients_are_sound,
@@ -68,7 +67,7 @@ def machine(monkeypatch, tmp_path):
             (tmp_path / "nvidia0").touch()
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(nvidia, "DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(unusable_gpus, "DEVICE_FOLDER", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return set_up
 

@@ -13,7 +13,7 @@ from tapjepa.core.data.annotations import VideoInfo
 from tapjepa.core.errors import VideoError
 from tapjepa.extract.video import clips
 from tapjepa.extract.video.augment import evaluation_pixels
-from tapjepa.extract.video.readers import with_decord as decord_reader
+from tapjepa.extract.video.readers import with_decord
 from tapjepa.extract.video.readers.plain import PlainReader
 from tapjepa.extract.video.readers.seeking import SeekingReader
 from tapjepa.extract.video.readers.with_decord import DecordReader
@@ -229,7 +229,7 @@ def test_a_plain_reader_stops_soon_after_the_last_instant(tmp_path):
 def test_decord_reads_plain_files_with_pyavs_pixels(tmp_path, monkeypatch):
     pytest.importorskip("decord")
     source = Source("v", write_video(tmp_path / "v.mp4", steady(50, 5)), "video")
-    monkeypatch.setattr(decord_reader, "BURST_BYTES", 100_000)
+    monkeypatch.setattr(with_decord, "BURST_BYTES", 100_000)
     reader = source.open(idle, use_decord=True)
     frames = [0, 1, 5, 23, 24, 25, 26, 27, 28, 29, 140, 249]
     assert isinstance(reader, DecordReader)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tapjepa import TapJepaError
-from tapjepa.core.system import processes as cgroups
+from tapjepa.core.system import processes
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank, cores, memory_bytes
 
@@ -38,7 +38,7 @@ def container(tmp_path, monkeypatch):
             (top / name).parent.mkdir(parents=True, exist_ok=True)
             (top / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
+    monkeypatch.setattr(processes, "PROCESS", tmp_path)
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=500 * GB))
     return enter

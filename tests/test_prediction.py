@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.core.recipe import Recipe
-from tapjepa.inference import probes as resident
+from tapjepa.inference import probes
 from tapjepa.inference.backbone_check import REPEAT, predictor_errors
 from tapjepa.probe.models.build_and_run import ProbeRunner
 from tests import videos
@@ -144,7 +144,7 @@ def test_probes_are_loaded_once_and_those_that_do_not_fit_give_the_same(
     monkeypatch.setattr(ProbeRunner, "load_probe", lambda *given: loads.append(1) or load(*given))
     expected = model.predict(video, every=0.5)
     assert not loads
-    monkeypatch.setattr(resident, "MOST_MEMORY_FOR_PROBES", 0)
+    monkeypatch.setattr(probes, "MOST_MEMORY_FOR_PROBES", 0)
     assert tapjepa.predict(video, every=0.5, work=trained.work, device="cpu") == expected
     assert len(loads) == 4
 

@@ -15,13 +15,12 @@ from hypothesis import strategies as st
 
 from tapjepa import TapJepaError
 from tapjepa.core.store.work import lock_file
-from tapjepa.core.system import job_messages as messages
+from tapjepa.core.system import job_messages
 from tapjepa.core.system.job_messages import JobMessages
 from tapjepa.core.system.locks import locked
 from tapjepa.core.system.processes import Rank
 from tapjepa.probe.models.build_and_run import ProbeRunner
 from tapjepa.probe.training import loop, teams
-from tapjepa.probe.training import teams as pacing
 from tapjepa.probe.training.teams import Team
 from tests import jobs
 from tests.test_training import assert_same_up_to_rounding
@@ -31,7 +30,7 @@ from tests.toys import cli, command, spawn
 def forbid_process_groups():
     """Also makes the processes compare their places at every batch."""
     dist.init_process_group = dist.all_reduce = None
-    pacing.STRETCH_BYTES = 1
+    teams.STRETCH_BYTES = 1
 
 
 def test_eight_replicas_give_the_same_bytes_on_1_2_and_4_processes_and_exchange_nothing(toy):
@@ -78,7 +77,7 @@ def test_a_run_resumes_on_another_number_of_processes(trained, toy, processes):
 
 
 def quick_beats():
-    messages.BEAT_SECONDS = 0.05
+    job_messages.BEAT_SECONDS = 0.05
 
 
 def impatient_groups():
@@ -133,7 +132,7 @@ def test_every_replica_has_one_team_and_no_process_is_idle(processes, replicas):
 def test_a_fast_process_stays_within_the_page_caches_reach_of_a_slow_one():
     store, read, leads = dist.HashStore(), [0, 0], []
     pacers = [
-        pacing.Pacer(JobMessages(store, Rank(n, 2)), Rank(n, 2), pacing.STRETCH_BYTES)
+        teams.Pacer(JobMessages(store, Rank(n, 2)), Rank(n, 2), teams.STRETCH_BYTES)
         for n in range(2)
     ]
     pacers[1].before_reading((0,), 0)
@@ -151,7 +150,7 @@ def test_a_fast_process_stays_within_the_page_caches_reach_of_a_slow_one():
     for thread in threads:
         thread.join()
     assert read == [19, 19]
-    assert max(leads) <= pacing.LEAD_STRETCHES + 1
+    assert max(leads) <= teams.LEAD_STRETCHES + 1
 
 
 def test_replicas_that_do_not_fit_at_once_train_in_turns(trained, toy, monkeypatch, capsys):
