@@ -14,10 +14,11 @@ from tapjepa.core.data.annotations import Actions
 from tapjepa.core.data.folder import read_annotations
 from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.data.moments import UNKNOWN
+from tapjepa.core.data.windows import View
 from tapjepa.core.recipe import FusionSettings, Recipe
 from tapjepa.core.scoring.objectives import CrossEntropy
 from tapjepa.core.store.request import Request
-from tapjepa.core.store.runs import HOLDOUT, TEST, open_runs
+from tapjepa.core.store.runs import HOLDOUT, TEST, Part, open_runs
 from tapjepa.fuse.ensemble import Ensemble
 from tapjepa.fuse.figures.summary import Summary
 from tapjepa.fuse.fusion import Fusion
@@ -25,9 +26,10 @@ from tapjepa.fuse.history.recall import HALF_LIVES_NS, Scan
 from tapjepa.fuse.history.reranking import SMOOTHING_ACTIONS, History
 from tapjepa.fuse.tuning.history_weights import sample_rivals
 from tapjepa.fuse.tuning.settings import Remembered, fit_fusion
-from tapjepa.probe.training.schedule import actions_seen
+from tapjepa.probe.training.schedule import Schedule, actions_seen
 from tests import colours
 from tests.conftest import copy_of
+from tests.test_edits import edit
 from tests.test_fusion import fused, members
 from tests.test_prediction import assert_gives, frames_of
 from tests.toys import Toy, cli, flip_a_bit, printed, printed_json, sets
@@ -79,8 +81,9 @@ def test_sampled_rivals_stand_for_the_probability_of_all_the_other_classes():
 
 
 def test_a_worked_example_of_what_follows_what():
-    """Class 1 always follows class 0, three times. The first action of a video follows nothing."""
-    actions = table(["a", "a", "b", "b", "c", "c"], [0, 10] * 3, [5, 15] * 3, [0, 1] * 3)
+    """Class 1 follows class 0 three times. In video d, class 0 begins too late to be seen."""
+    starts, stops = [0, 10] * 3 + [9.25, 10], [5, 15] * 3 + [9.75, 15]
+    actions = table(list("aabbccdd"), starts, stops, [0, 1] * 4)
     classes = Classes.count(LabelSpace({"action": ["x", "y"]}), actions.annotated)
     lifts, prior = np.exp(History.learn(classes, [actions], SECOND).log_lifts), 0.5
     chances = (np.array([0, 3]) + SMOOTHING_ACTIONS * prior) / (3 + SMOOTHING_ACTIONS)
@@ -143,11 +146,17 @@ def test_a_folds_labels_never_shape_its_own_history_weights():
 
 @pytest.fixture(scope="module")
 def errands(tmp_path_factory, checkpoint):
-    """Each action is done 8 times running, and in half of the scenes nothing can be seen."""
+    """Each action is done 8 times running, and in half of the scenes nothing can be seen.
+
+    As in real use, two of validation's videos are trained on, and an action has its cut-off on the
+    scan's grid.
+    """
     folder = tmp_path_factory.mktemp("errands")
-    splits = {"train": 8, "validation": 5, "test": 1}
+    splits = {"train": 6, "validation": 7, "test": 1}
     data = colours.make_colours(folder / "data", scenes=32, run_length=8, hidden=0.5, splits=splits)
-    toy = Toy(data, folder / "work", checkpoint, (*colours.SETTINGS, "train.batch_clips=16"))
+    settings = ("train.batch_clips=16", "train.holdout=0.7")
+    toy = Toy(data, folder / "work", checkpoint, (*colours.SETTINGS, *settings))
+    edit(toy, "test", lambda rows: [[r[0], 2, *r[2:]] if r[1] == "1.875" else r for r in rows])
     cli(*toy.extract())
     return toy
 
@@ -167,10 +176,29 @@ def test_a_store_gains_history_by_extracting_only_the_scan(errands, remembering)
     assert old.items() <= new.items()
     added = [name.rpartition("/")[0] for name in new.keys() - old.keys()]
     assert {name: added.count(name) for name in added} == {
-        "validation/scan1": 5 * 31,
+        "validation/scan1": 7 * 31,
         "test/scan1": 31,
     }
-    assert "Clips to extract: 186" in printed(*errands.extract(*HISTORY, verb="check"))
+    assert "Clips to extract: 248" in printed(*errands.extract(*HISTORY, verb="check"))
+
+
+def test_a_clip_is_trained_on_the_action_that_follows_it_and_the_one_that_it_shows(remembering):
+    """With no stop times, a clip lies wholly within the action that is two before its own."""
+    (run,) = open_runs(remembering.work, ["default"])
+    schedule, labels = Schedule(run, run.store), {}
+    for split in ("train", "validation"):
+        for video, start, verb, noun in colours.read_rows(remembering.annotations / f"{split}.csv")[
+            1
+        ]:
+            labels[video, float(start)] = [colours.VERBS.index(verb), colours.NOUNS.index(noun)]
+    clips = [clip for batch in schedule.batches(1) for clip in batch]
+    moments = [(clip.video_id, clip.start_ns / SECOND) for clip in clips]
+    assert len(set(moments)) == len(moments) == 8 * 32
+    targets = schedule.targets(1)[[clip.row for clip in clips]]
+    assert (targets[:, :2] - [0, len(colours.VERBS)]).tolist() == [labels[m] for m in moments]
+    assert targets[:, 3:].tolist() == [
+        labels.get((video, start - 2), [UNKNOWN] * 2) for video, start in moments
+    ]
 
 
 def test_history_gains_and_the_table_the_comparison_and_the_report_say_so(remembering, tmp_path):
@@ -194,8 +222,8 @@ def test_a_model_remembers_as_the_pipeline_does_from_a_file_or_a_stream(remember
     cli("export", "--work", remembering.work, "--out", tmp_path / "model")
     model, video = tapjepa.load_model(tmp_path / "model", device="cpu"), remembering.video("test0")
     written = remembering.submit(*sets("fusion.balance=off"))["results"]
-    predictions = model.predict(video, [22.875, 6.875])
-    assert_gives(predictions, [written["test0@22.875"], written["test0@6.875"]], 0.01)
+    predictions = model.predict(video, [22.875, 6.875, 2])
+    assert_gives(predictions, [written[f"test0@{at}"] for at in (22.875, 6.875, 2)], 0.01)
     _, rows = colours.read_rows(remembering.annotations / "test.csv")
     assert (
         max(predictions[1].remembered["noun"], key=predictions[1].remembered["noun"].get)
@@ -230,17 +258,25 @@ def features_of(toy, part):
 
 
 def test_no_later_pixel_and_no_other_held_out_time_or_label_changes_a_feature(
-    remembering, tmp_path, no_workers
+    errands, tmp_path, no_workers
 ):
-    """The scan clip that ends at 5 s serves an action at 6 s, but not one a frame earlier."""
+    """The scan clip that ends at 5 s serves an action at 6 s, but not one a frame earlier.
+
+    At a gap of 2 s, it no longer serves the action at 6 s.
+    """
+    longer_gap = Part("holdout", View("gap", 2 * SECOND))
 
     def extracted_with(name, last_kept_frame, others):
-        toy = replace(copy_of(remembering, tmp_path / name), work=tmp_path / name / "anew")
+        data = shutil.copytree(errands.data, tmp_path / name / "data")
+        toy = replace(errands, data=data, work=tmp_path / name / "work")
+        edit(toy, "train", lambda rows: rows[::8])
+        trained_on = {"validation": [["validation1", 3, "cut", "box", 4]], "test": []}
         for split, video in (("validation", "validation0"), ("test", "test0")):
             rows = [
                 [video, 6, *others[0][1:]],
                 [video, 5.875, *others[0][1:]],
                 *([video, *row] for row in others),
+                *trained_on[split],
             ]
             colours.write_rows(
                 toy.annotations / f"{split}.csv", ["video", "start", "verb", "noun", "stop"], rows
@@ -253,9 +289,11 @@ def test_no_later_pixel_and_no_other_held_out_time_or_label_changes_a_feature(
                     n if n <= last_kept_frame else 999, 90 * (n > last_kept_frame)
                 ),
             )
-        cli(*toy.extract(*HISTORY, "train.epochs=1", "probe.replicas=1"))
+        brief = ("train.epochs=1", "train.batch_clips=4", "probe.replicas=1")
+        cli(*toy.extract(*HISTORY, *brief, "train.holdout=0.5", "clip.extra_gaps=2"))
         cli(*toy.train())
-        return features_of(toy, HOLDOUT) | features_of(toy, TEST)
+        at_longer_gap = {"longer gap": features_of(toy, longer_gap)["validation0@6"]}
+        return features_of(toy, HOLDOUT) | features_of(toy, TEST) | at_longer_gap
 
     usual = [[3, "cut", "box", 20], [11, "open", "cup", 12]]
     whole = extracted_with("whole", 999, usual)
@@ -266,6 +304,7 @@ def test_no_later_pixel_and_no_other_held_out_time_or_label_changes_a_feature(
         assert np.allclose(whole[exact], after_40[exact], atol=1e-5)
         assert np.allclose(whole[earlier], after_39[earlier], atol=1e-5)
         assert np.abs(whole[exact] - after_39[exact]).max() > 1e-3
+    assert np.allclose(whole["longer gap"], after_39["longer gap"], atol=1e-5)
 
 
 def test_the_scan_is_sharded_verified_compacted_and_redone_like_any_clips(
@@ -303,7 +342,8 @@ def test_with_one_label_ones_own_probe_and_a_hold_out_from_train(errands, tmp_pa
     cli(*toy.extract(*HISTORY, "train.holdout=0.25", "probe.replicas=1", "train.epochs=2"))
     cli(*toy.train("probe.module=tests.own_probes:MeanProbe", "train.loss=cross_entropy"))
     assert sum("scan1" in name for name in toy.chunks()) == 2 * 31
-    assert np.load(toy.work / "runs/default/replica0/epoch2.holdout-scan1.npy").shape == (62, 12)
+    # The four videos that are trained on have ten of the twelve labels.
+    assert np.load(toy.work / "runs/default/replica0/epoch2.holdout-scan1.npy").shape == (62, 10)
     assert "History is used, as asked" in printed(
         "submission", "--work", toy.work, *sets("fusion.history=on")
     )
