@@ -15,8 +15,11 @@ IDS = 60
 
 
 def add(toy, *flags, name="theirs", **arrays):
-    ids = tapjepa.TokenDataset(toy.work, "validation").ids
-    np.savez(path := toy.work.parent / f"{name}.npz", ids=ids, **arrays)
+    """The file has its actions in any order, as a loader that shuffles would leave them."""
+    arrays["ids"] = np.array(tapjepa.TokenDataset(toy.work, "validation").ids)
+    order = np.random.default_rng(0).permutation(IDS)
+    shuffled = {key: some if key == "pairs" else some[order] for key, some in arrays.items()}
+    np.savez(path := toy.work.parent / f"{name}.npz", **shuffled)
     cli("add-run", name, "--work", toy.work, "--validation", path, *flags)
 
 

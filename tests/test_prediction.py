@@ -10,10 +10,13 @@ from safetensors.torch import load_file
 import tapjepa
 from tapjepa import TapJepaError
 from tapjepa.core.recipe import Recipe
+from tapjepa.core.store.runs import HOLDOUT, open_runs
+from tapjepa.fuse.fusion import Fusion
 from tapjepa.inference import probes
 from tapjepa.inference.backbone_check import REPEAT, predictor_errors
+from tapjepa.inference.export.run import Slimmer
 from tapjepa.probe.models.build_and_run import ProbeRunner
-from tests import videos
+from tests import colours, videos
 from tests.conftest import copy_of
 from tests.toys import (
     SETTINGS,
@@ -135,6 +138,19 @@ def test_an_averaged_export_has_the_mean_weights_and_says_what_it_costs(learnt, 
         prediction.action[0].name.replace(" ", ",")
         in (learnt.annotations / "train.csv").read_text().splitlines()[1]
     )
+
+
+def test_an_averaged_export_is_judged_on_the_scores_that_it_gives(learnt, tmp_path):
+    (run,) = open_runs(learnt.work, ["default"])
+    settings = run.recipe.updated({"fusion.balance": "off"}).fusion
+    judged = Slimmer(Fusion([run], settings), True, [1], "cpu", tmp_path).fusion
+    slim = ["--average", "--replicas=1", "--device=cpu"]
+    cli("export", "--work", learnt.work, "--out", tmp_path / "m", *slim)
+    model = tapjepa.load_model(tmp_path / "m", device="cpu")
+    (prediction,) = model.predict(learnt.video("validation0"), 2.875)
+    scores = judged.scores(HOLDOUT)[judged.held_out.ids.index("validation0@2.875")]
+    verbs = {guess.name: guess.score for guess in prediction.verb}
+    assert verbs == pytest.approx(dict(zip(colours.VERBS, scores, strict=False)), abs=0.002)
 
 
 def test_probes_are_loaded_once_and_those_that_do_not_fit_give_the_same(
