@@ -25,8 +25,11 @@ def start_of(scene):
     return scene + 1.875
 
 
-def write_scenes(path, labels, hidden=None):
-    """One second for each label, and then two of grey. A hidden scene is grey too."""
+def write_scenes(path, labels, hidden=None, sound_alone=0):
+    """One second for each label, and then two of grey. A hidden scene is grey too.
+
+    The first `sound_alone` seconds have no picture.
+    """
     hidden = np.zeros(len(labels), bool) if hidden is None else hidden
     halves = [
         (-1, -1) if hide else divmod(n, len(NOUNS)) for n, hide in zip(labels, hidden, strict=True)
@@ -34,11 +37,12 @@ def write_scenes(path, labels, hidden=None):
     halves += [(-1, -1)] * 2
 
     def picture(number):
-        verb, noun = halves[number // FPS]
+        verb, noun = halves[sound_alone + number // FPS]
         colours = np.array([VERB_COLOURS[verb], NOUN_COLOURS[noun]], np.uint8)
         return colours.repeat(16, 0)[:, None].repeat(32, 1)
 
-    return write_video(path, steady(FPS, len(halves)), picture=picture)
+    times = steady(FPS, len(halves))[sound_alone * FPS :]
+    return write_video(path, times, picture=picture, extras=sound_alone > 0)
 
 
 def make_colours(folder, scenes=12, run_length=1, hidden=0.0, splits=SPLITS):

@@ -7,6 +7,7 @@ is grey, so only the past tells what comes next; and its last two seconds have a
 import csv
 import io
 import shutil
+from collections import Counter
 from dataclasses import asdict, replace
 
 import av
@@ -20,6 +21,7 @@ from tapjepa.commands.compare.continuous import outcomes_of
 from tapjepa.core.store.runs import open_runs
 from tapjepa.extract.backbone.tokenizer import Tokenizer
 from tapjepa.inference.export.saved_model import SavedModel
+from tapjepa.probe.training.schedule import Schedule
 from tests import colours
 from tests.conftest import copy_of
 from tests.test_prediction import frames_of
@@ -91,6 +93,15 @@ def test_a_store_gains_one_scan_of_whole_videos_and_check_gives_its_cost(plain, 
     old, new = plain.chunks(), turns.chunks()
     assert old.items() <= new.items()
     assert len(new) - len(old) == 9 * 47
+
+
+def test_training_sees_every_moment_of_its_videos_equally_often(turns):
+    (run,) = open_runs(turns.work, ["default"])
+    schedule = Schedule(run, run.store)
+    clips = [clip for epoch in range(1, 9) for batch in schedule.batches(epoch) for clip in batch]
+    seen = Counter((c.video_id, c.start_ns / 1e9 - 1) for c in clips if c.view.kind == "scan")
+    assert seen.keys() == {(f"train{n}", time) for n in range(6) for time in range(1, SECONDS)}
+    assert max(seen.values()) - min(seen.values()) <= 1
 
 
 def test_a_run_beats_the_baseline_that_sees_no_video_in_every_format(turns, tmp_path):

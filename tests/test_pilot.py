@@ -38,6 +38,10 @@ def actions_of(labels, videos):
 
 
 def test_one_pass_a_resolution_gives_every_arm_and_writes_nothing(learner, tmp_path, monkeypatch):
+    """Of the 72 training actions, two come before their video has a picture."""
+    _, rows = colours.read_rows(learner.annotations / "train.csv")
+    labels = [4 * colours.VERBS.index(row[2]) + colours.NOUNS.index(row[3]) for row in rows[:12]]
+    colours.write_scenes(learner.video("train0"), labels, sound_alone=2)
     monkeypatch.chdir(tmp_path)
     before, seen, forward = files_in(tmp_path), [], Encoder.forward
 
@@ -46,7 +50,7 @@ def test_one_pass_a_resolution_gives_every_arm_and_writes_nothing(learner, tmp_p
         return forward(self, pixels, *rest)
 
     monkeypatch.setattr(Encoder, "forward", counted)
-    found = json.loads(pilot(learner, "--actions=70", "--json"))
+    found = json.loads(pilot(learner, "--json"))
     assert seen == [48] * 70 + [32] * 70
     assert files_in(tmp_path) == before
     given, *others = found["arms"]

@@ -18,7 +18,7 @@ from tapjepa.core.nn.codec import encode
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.sizing import sized
 from tapjepa.probe.models.simple import Whitening
-from tests import jobs
+from tests import colours, jobs
 from tests.test_edits import edit
 from tests.test_probe import runner_for
 from tests.test_processes import stop_in_the_second_epoch
@@ -52,6 +52,26 @@ def test_any_size_gets_enough_steps(shared, actions):
         train = sized(load_recipe(name), few, 1024).train
         assert 8 <= train.batch_clips <= 128
         assert train.epochs * -(-actions // train.batch_clips) >= fewest
+
+
+@pytest.mark.parametrize(
+    ("splits", "setting"),
+    [
+        (["train"], "train.holdout=0.5"),
+        (["train", "validation"], "train.holdout=auto"),
+        (["train", "validation"], "train.folds=2"),
+        (["train", "validation"], "train.holdout_participants=b"),
+    ],
+)
+def test_auto_counts_only_the_actions_that_are_trained_on(tmp_path, splits, setting):
+    """Each way leaves 2,048 of 4,096 actions: 32 batches of 64, and 1,600 steps in 50 epochs."""
+    rows = [[person, start, "x", person] for person in "ab" for start in range(2, 2050)]
+    for split, some in zip(splits, np.array_split(rows, len(splits)), strict=True):
+        colours.write_rows(
+            tmp_path / f"{split}.csv", ["video", "start", "label", "participant"], some
+        )
+    train = sized(load_recipe("fast").with_sets([setting]), read_annotations(tmp_path), 1024).train
+    assert (train.batch_clips, train.epochs) == (64, 50)
 
 
 def test_a_run_keeps_what_auto_meant_when_the_dataset_grows(learner, capsys):
