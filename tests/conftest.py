@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import tapjepa
 from tapjepa.core.errors import VideoError
-from tapjepa.extract import clips_to_store, survey
+from tapjepa.extract import clips_to_store, footage, survey
 from tapjepa.extract.video.workers import Failure
 from tests import colours
 from tests.gpus import gpu  # noqa: F401
@@ -93,8 +93,8 @@ def run_tasks_here(tasks, *_):
 
 @pytest.fixture
 def no_workers(monkeypatch):
-    """Decode in this process, which spares each extraction the start of two interpreters."""
-    for module in (survey, clips_to_store):
+    """Decode in this process, which spares an extraction two interpreters, and a report five."""
+    for module in (survey, clips_to_store, footage):
         monkeypatch.setattr(module, "run_tasks", run_tasks_here)
 
 

@@ -104,7 +104,7 @@ def test_training_sees_every_moment_of_its_videos_equally_often(turns):
     assert max(seen.values()) - min(seen.values()) <= 1
 
 
-def test_a_run_beats_the_baseline_that_sees_no_video_in_every_format(turns, tmp_path):
+def test_a_run_beats_the_baseline_that_sees_no_video_in_every_format(turns, tmp_path, no_workers):
     ours, blind = figures_of(turns)
     assert ours["now_top1"] > 95 > 75 > blind["now_top1"]
     # Most moments are pauses, whose clips say nothing of what comes next.
@@ -195,7 +195,10 @@ def test_folds_are_pooled_also_with_one_label(turns, tmp_path, no_workers):
     assert "Continuous anticipation" in (toy.work / "runs/default/report.html").read_text()
 
 
-def test_the_command_prints_and_draws_the_continuous_keys(turns, watcher, tmp_path, capsys):
+def test_the_command_prints_and_draws_the_continuous_keys(
+    turns, watcher, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("tapjepa.inference.predict.PICTURED", 2)
     video, model = turns.video("validation8"), tmp_path / "model"
     cli("export", "--work", turns.work, "--out", model, "--average", "--device=cpu")
     line = ["predict", video, "--every=1", "--model", model, "--device=cpu"]

@@ -220,7 +220,7 @@ def test_a_cross_validation_is_compared_with_a_run_of_another_folder(crossed, pe
     assert [row["run"] for row in rows] == ["default", "cv"]
 
 
-def test_other_commands_know_a_cross_validation(crossed, people, tmp_path):
+def test_other_commands_know_a_cross_validation(crossed, people, tmp_path, no_workers):
     with pytest.raises(TapJepaError, match=r"is a cross-validation.*cv/fold0"):
         people.submit("--run=cv")
     with pytest.raises(TapJepaError, match="gives no challenge file"):

@@ -201,7 +201,9 @@ def test_a_clip_is_trained_on_the_action_that_follows_it_and_the_one_that_it_sho
     ]
 
 
-def test_history_gains_and_the_table_the_comparison_and_the_report_say_so(remembering, tmp_path):
+def test_history_gains_and_the_table_the_comparison_and_the_report_say_so(
+    remembering, tmp_path, no_workers
+):
     (row,) = remembering.compare()
     (without,) = remembering.top1(*sets("fusion.history=off"))
     gain = row["history_gain"]

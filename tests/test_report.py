@@ -4,6 +4,8 @@ import shutil
 from playwright.sync_api import sync_playwright
 
 from tapjepa.core.data.labels import LabelSpace
+from tapjepa.extract import footage
+from tapjepa.extract.video.workers import run_tasks
 from tapjepa.report.page import write_results_report
 from tests.conftest import skip_unless_ci
 from tests.test_confusion import results_of
@@ -12,7 +14,8 @@ from tests.toys import cli
 NAME = "<img src=x onerror=alert(1)>$\\oops$"
 
 
-def test_the_page_loads_in_chromium_with_no_errors_and_no_requests(fresh, tmp_path):
+def test_the_page_loads_in_chromium_with_no_errors_and_no_requests(fresh, tmp_path, monkeypatch):
+    monkeypatch.setattr(footage, "run_tasks", run_tasks)  # The stills come from real workers.
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         skip_unless_ci("chromium is not on PATH")
     names = "".join(f"{label},{NAME}{label}\n" for label in range(7))
