@@ -55,11 +55,16 @@ class Shape(NamedTuple):
 PAPER = Shape("ViT-G", 32, 384)
 
 
+@functools.cache
 def random_checkpoint(architecture: Architecture) -> Checkpoint:
     with torch.device("meta"):
         shapes = Networks(architecture).state_dict()
+    # A CPU would take a minute to draw ViT-G's weights.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     tensors = {
-        name: torch.empty(tensor.shape, dtype=torch.float16).uniform_(-0.03, 0.03)
+        name: torch.empty_like(tensor, dtype=torch.float16, device=device)
+        .uniform_(-0.03, 0.03)
+        .cpu()
         + ("norm" in name and name.endswith("weight"))
         for name, tensor in shapes.items()
     }
@@ -81,7 +86,6 @@ def our_timer(setup: Setup, shape: Shape) -> Callable[[], float]:
     return partial(clips_per_second, tokenizer, _batches(setup, shape))
 
 
-@functools.cache
 def our_rate(setup: Setup, shape: Shape) -> float:
     return our_timer(setup, shape)()
 
@@ -124,11 +128,6 @@ def peer_timer(setup: Setup, shape: Shape) -> Callable[[], float]:
     return lambda: clips * batches / seconds_of(run, device, repeats=1)
 
 
-@functools.cache
-def peer_rate(setup: Setup, shape: Shape) -> float:
-    return peer_timer(setup, shape)()
-
-
 def peer_flops(setup: Setup, shape: Shape) -> float:
     """Counted on a real pass, since the peer reads its masks' values."""
     one_clip = peer_pass(shape, setup.device, 1, "eager")
@@ -138,7 +137,7 @@ def peer_flops(setup: Setup, shape: Shape) -> float:
 
 
 def _batches(setup: Setup, shape: Shape) -> int:
-    return 8 if setup.on_gpu else 1
+    return 4 if setup.on_gpu else 1
 
 
 def matrix_flops(setup: Setup) -> float:

@@ -1,6 +1,5 @@
 """One replica's training time a clip at ViT-G's width, against a plain eager trainer."""
 
-import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Row, Setup, in_turn, ratio_range
-from benchmarks.plain_trainer import plain_gradients, plain_logits, plain_update
+from benchmarks.plain_trainer import plain_gradients, plain_update
 from tapjepa.core.data.labels import Classes, LabelSpace
 from tapjepa.core.recipe_files import load_recipe
 from tapjepa.core.store.layout import Layout
@@ -22,7 +21,7 @@ from tapjepa.probe.models.build_and_run import ProbeRunner
 from tapjepa.probe.models.shape import ProbeShape
 from tapjepa.probe.training.replica import Replica
 from tapjepa.probe.training.step import Stepper
-from tapjepa.probe.training.timing import clip_seconds, random_batch, seconds_of
+from tapjepa.probe.training.timing import random_batch, seconds_of
 
 WIDTH = 1664
 CLASSES = Classes.count(
@@ -90,20 +89,6 @@ def plain_flops(setup: Setup, name: str, checkpoints: bool) -> float:
         with FlopCounterMode(display=False) as counter:
             plain_gradients(probe, tokens, labels, checkpoints, nullcontext)
     return counter.get_total_flops()
-
-
-@functools.cache
-def our_seconds(setup: Setup, name: str) -> tuple[float, float]:
-    """To train on a clip, and to score it."""
-    return clip_seconds(runner_of(setup, name), None)
-
-
-def plain_seconds(setup: Setup, name: str) -> tuple[float, float]:
-    runner = runner_of(setup, name)
-    probe, tokens, _ = plain_inputs(runner, stepper_of(runner).micro.clips, setup.device)
-    with torch.no_grad(), runner.autocast():
-        scoring = seconds_of(lambda: plain_logits(probe, tokens, False), setup.device)
-    return plain_timer(setup, name, checkpoints=True)(), scoring / len(tokens)
 
 
 def measure(setup: Setup) -> list[Row]:
