@@ -27,13 +27,13 @@ def test_default_fused_epochs_are_the_papers():
         ("clip.resolution=4096", "1024"),
         ("cache.draws=1000000", "100"),
         ("train.holdout=nan", "finite"),
-        ("train.learning_rate=1e-3,1e-4", "one for each replica"),
         ("fusion.replica_weights.verb=1,-1", "greater than or equal to 0"),
         ("cache.draws", "KEY=VALUE"),
         ("cache.max_tokens=99999999999999999999", "less than or equal to 1000000"),
         ("probe.max_tokens=99999999999999999999", "less than or equal to 1000000"),
         ("fusion.epoch_weights.noun=1e308,1e308", "less than or equal to"),
         ("clip.gap=0", "clip.gap=0"),
+        ("train.learning_rate=1e-3,1e-4", "^Bad settings: (?!Value error).*one for each replica"),
     ],
 )
 def test_bad_settings_are_named(assignment, message):

@@ -166,8 +166,8 @@ def test_training_says_when_it_has_learnt_nothing(learner, capsys):
     )
     edit(learner, "validation", lambda rows: [[*row[:2], "cut", "box"] for row in rows])
     cli(*learner.extract())
-    for name, settings in (("plain", []), ("folds", ["train.folds=2"])):
+    for name, settings in (("plain", []), ("folds", ["train.folds=2", "probe.kind=simple"])):
         cli(*learner.train("train.epochs=2", *settings), "--run", name)
         *_, verdict, advice = capsys.readouterr().err.splitlines()
         assert f"Run {name} has learnt nothing" in verdict
-        assert "--recipe fast" in advice
+        assert ("--recipe fast" in advice) == (name == "plain")

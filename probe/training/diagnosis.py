@@ -22,10 +22,10 @@ STEPS_TO_SETTLE = 8
 MOST_SKIPS_IN_A_ROW = 30
 """Enough skipped steps for the loss scale to fall from its largest value to far below one."""
 LEARNT_NOTHING_ADVICE = (
-    "Check the labels and their times in `tapjepa report`. Then try `--recipe fast`, whose probes "
-    "suit few actions; more train.epochs; or a shorter clip.gap. `tapjepa pilot` tells whether "
-    "other tokens show more."
+    "Check the labels and their times in `tapjepa report`. Then try more train.epochs, or a "
+    "shorter clip.gap. `tapjepa pilot` tells whether other tokens show more."
 )
+TRY_FAST = " On few actions, the probes of `--recipe fast` learn more."
 
 
 class UntrainedLosses(NamedTuple):
@@ -93,9 +93,11 @@ def learnt_nothing_note(runs: Sequence[Run], replicas: Sequence[Collection[int]]
         return None
     verdict = "may have learnt nothing" if gain.value > 0 else "has learnt nothing"
     margin = f", and on {len(videos):,} actions that gain may be luck" if gain.value > 0 else ""
+    is_fast = runs[0].recipe.probe.kind == "simple"
+    advice = LEARNT_NOTHING_ADVICE + ("" if is_fast else TRY_FAST)
     return (
         f"Run {runs[0].name} {verdict}: its held-out top-1 is {100 * hits.mean():.1f}, where the "
-        f"frequency baseline gets {100 * guessed.mean():.1f}{margin}.\n{LEARNT_NOTHING_ADVICE}"
+        f"frequency baseline gets {100 * guessed.mean():.1f}{margin}.\n{advice}"
     )
 
 

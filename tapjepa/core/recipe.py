@@ -321,7 +321,8 @@ class Recipe(Section, frozen=True):
             is_by_field = isinstance(known.get(".".join(map(str, fault["loc"][:2]))), dict)
             where = ".".join(map(str, fault["loc"][: 3 if is_by_field else 2]))
             given = f" {where}={fault['input']!r}" if "." in where else "s"
-            raise TapJepaError(f"Bad setting{given}: {fault['msg']}.") from None
+            cause = fault["msg"].removeprefix("Value error, ")
+            raise TapJepaError(f"Bad setting{given}: {cause}.") from None
 
     def with_sets(self, assignments: Iterable[str]) -> "Recipe":
         """A copy with `--set KEY=VALUE` assignments applied."""
