@@ -227,3 +227,7 @@ def test_the_plan_of_fast_on_ek100(shared, tmp_path):
     faster = printed(*line, "--recipe=fast", "--cores=64", "--disk-gbps=100")
     assert "limited by the backbone" in faster
     assert "limited by the probes" in faster
+    # Each of 4 folds trains on about 3/4 of the actions for 8 epochs, and scores the rest once.
+    folds = printed(*line, "--recipe=fast", "--set=train.folds=4")
+    terabytes = float(re.search(r"training reads ([\d.]+)TB", folds)[1])
+    assert terabytes == pytest.approx(76_885 * (3 * 8 + 1) * 882e3 / 1e12, rel=0.2)

@@ -24,7 +24,9 @@ from tapjepa.inference.export.saved_model import SavedModel
 from tapjepa.probe.training.schedule import Schedule
 from tests import colours
 from tests.conftest import copy_of
+from tests.test_edits import edit
 from tests.test_prediction import frames_of
+from tests.test_processes import stop_in_the_second_epoch
 from tests.toys import Toy, cli, flip_a_bit, printed, printed_json
 from tests.videos import steady, write_video
 
@@ -178,6 +180,63 @@ def test_nothing_that_scores_a_held_out_video_is_fitted_on_its_labels(turns, tmp
     colours.write_rows(path, header, wrong)
     cli(*toy.extract())
     assert list(map(np.array_equal, said(turns), said(toy))) == [True, False]
+
+
+@pytest.fixture(scope="module")
+def untidy(plain, tmp_path_factory):
+    """A scan every 2 s. A held-out video has a row in train, and a video was pruned in training."""
+    toy = copy_of(plain, tmp_path_factory.mktemp("untidy"))
+    edit(toy, "train", lambda rows: [*rows, ["stray", "validation8", 45, 46, "cut", "box"]])
+    extract = toy.extract("continuous.enabled=true", "history.stride=2", "probe.replicas=1")
+    cli(*extract)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
+        stop_in_the_second_epoch(patch.setattr)
+        cli(*toy.train())
+    edit(toy, "train", lambda rows: [row for row in rows if row[1] != "train0"])
+    cli(*extract, "--prune", "--yes")
+    cli(*toy.train())
+    return toy
+
+
+def test_rates_are_by_the_minutes_of_the_videos_that_were_not_trained_on(untidy):
+    (run,) = open_runs(untidy.work, ["default"])
+    assert len(Schedule(run, run.store).grid_clips) == 6 * 23
+    outcomes, _ = outcomes_of([run], "holdout")
+    assert set(outcomes["video"]) == {"validation6", "validation7"}
+    assert outcomes["minutes"].sum() == pytest.approx(2 * 46 / 60)
+
+
+def test_a_stop_time_changes_an_export_only_if_held_out_and_makes_it_stale_if_trained_on(
+    untidy, tmp_path, no_workers
+):
+    def calibration_after_shortening(split, video):
+        edit(
+            toy,
+            split,
+            lambda rows: [[*r[:3], r[2], *r[4:]] if r[1] == video else r for r in rows],
+        )
+        cli(*toy.extract())
+        cli("export", "--work", toy.work, "--out", tmp_path / video)
+        return SavedModel.open(tmp_path / video).document.continuous_run.calibration
+
+    toy = copy_of(untidy, tmp_path)
+    before = calibration_after_shortening("validation", "no such video")
+    assert calibration_after_shortening("validation", "validation8") == before
+    assert calibration_after_shortening("validation", "validation7") != before
+    with pytest.raises(TapJepaError, match="stale: the train stop times changed"):
+        calibration_after_shortening("train", "train1")
+
+
+def test_rarer_predictions_may_alert_more_readily(turns, tmp_path):
+    """The scan is made to give 3 false alarms a minute at any threshold, and half at every=3."""
+    model = shutil.copytree(turns.work.parent / "model", tmp_path / "model")
+    saved = SavedModel.open(model).document
+    saved.continuous_run.calibration.false_alarms[:] = [3.0] * 201
+    saved.write(model / "model.json")
+    watcher, video = tapjepa.load_model(model, device="cpu"), turns.video("validation6")
+    for every in (1, 3):
+        predictions = watcher.predict(video, every=every, stop=9, false_alarms=2)
+        assert {one.alert for one in predictions} == {every == 3}
 
 
 def test_folds_are_pooled_also_with_one_label(turns, tmp_path, no_workers):

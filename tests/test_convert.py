@@ -59,6 +59,10 @@ FORMS = {
         "--fps 50 --first-frame 1 --column frame=1 --column label=2",
     ),
     "spaces, as JIGSAWS": ("2 5 open door \n5  6 shut \n", f"--unit frames --fps 10 {NUMBERED}"),
+    "frames from 1": (
+        "3 6 open door\n6 7 shut\n",
+        f"--unit frames --fps 10 --first-frame 1 {NUMBERED}",
+    ),
     "spaces under a header": ('start end label \n.2 .5 "open door"\n.5 .6 shut', "--unit s"),
     "spaces and decimal commas": ("0,2 0,5 open door\n0,5 0,6 shut\n", f"--unit s {NUMBERED}"),
     "semicolons and decimal commas": ("0,2;0,5;open door\n0,5;0,6;shut", f"--unit s {NUMBERED}"),

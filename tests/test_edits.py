@@ -12,6 +12,7 @@ import typer
 
 import tapjepa
 from tapjepa import TapJepaError
+from tapjepa.commands.prune import prune
 from tapjepa.extract.survey import Survey
 from tests import colours, jobs
 from tests.test_processes import stop_in_the_second_epoch
@@ -194,6 +195,21 @@ def test_pruning_asks_first(learner, monkeypatch, capsys, answer):
     assert len(before) - len(learner.chunks()) == (2 if answer == "y\n" else 0)
 
 
+def test_pruning_spares_a_row_that_came_back_while_it_asked(learner):
+    before, (header, rows) = learner.chunks(), colours.read_rows(learner.annotations / "train.csv")
+    shutil.rmtree(learner.work / "runs")
+    edit(learner, "train", lambda rows: rows[2:])
+    cli(*learner.extract())
+
+    def agree_after_an_edit(_):
+        colours.write_rows(learner.annotations / "train.csv", header, rows[1:])
+        cli(*learner.extract())
+        return True
+
+    prune(learner.work, agree_after_an_edit)
+    assert len(before) - len(learner.chunks()) == 1
+
+
 def test_pruning_spares_what_runs_need_and_skipped_videos(trained, toy, capsys):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
         stop_in_the_second_epoch(patch.setattr)
@@ -201,8 +217,8 @@ def test_pruning_spares_what_runs_need_and_skipped_videos(trained, toy, capsys):
     for split in ("train", "validation"):
         path = toy.annotations / f"EPIC_100_{split}.csv"
         path.write_text("".join(r for r in path.read_text().splitlines(True) if "03.50" not in r))
-    prune = [*toy.extract(), "--prune", "--yes", "--skip-video=P04_101"]
-    cli(*prune)
+    line = [*toy.extract(), "--prune", "--yes", "--skip-video=P04_101"]
+    cli(*line)
     assert "Run default still needs" in capsys.readouterr().err
     cli(*toy.extract())
     assert "Nothing to do" in capsys.readouterr().err
@@ -210,7 +226,7 @@ def test_pruning_spares_what_runs_need_and_skipped_videos(trained, toy, capsys):
     assert_same_up_to_rounding(toy.work / "runs/default", trained.work / "runs/default")
 
     # Six rows had three views each. The finished run still scores one of those clips.
-    cli(*prune[:-1])
+    cli(*line[:-1])
     assert len(trained.chunks()) - len(toy.chunks()) == 17
     cli("export", "--work", toy.work, "--out", toy.work / "model", "--average")
 

@@ -9,6 +9,7 @@ from tapjepa import TapJepaError
 from tapjepa.commands.compare.runs import compare
 from tapjepa.core.store.runs import TEST, open_folds
 from tapjepa.core.store.work import Work
+from tapjepa.fuse import fusion
 from tapjepa.pilot.trial import sample_of
 from tests import colours, jobs
 from tests.conftest import copy_of
@@ -104,6 +105,14 @@ def test_changing_one_folds_labels_changes_none_of_its_predictions(people, histo
     assert after[0] == before[0]
     assert after[1] != before[1]
     assert people.scores("after/fold0") == people.scores("before/fold0")
+
+
+def test_folds_use_the_untuned_fusion(crossed, monkeypatch):
+    given, fit = [], fusion.fit_fusion
+    monkeypatch.setattr(fusion, "fit_fusion", lambda *a: given.append(a[2]) or fit(*a))
+    crossed.compare()
+    untuned = (False, dict.fromkeys(("verb", "noun", "action"), 1), 0.5)
+    assert [(s.fit_weights, s.prior_power, s.action_mix) for s in given] == [untuned] * 2
 
 
 def test_pooled_figures_name_the_right_classes_where_folds_number_them_differently(people):

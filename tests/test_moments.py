@@ -15,7 +15,13 @@ from tapjepa.core.recipe import Recipe
 from tapjepa.core.scoring.outputs import Output, Outputs
 from tapjepa.fuse.continuous.alerts import THRESHOLDS, alerts_of, threshold_for
 from tapjepa.fuse.continuous.figures import measures
-from tapjepa.fuse.continuous.outlook import WAIT, Outlook, fit_weights
+from tapjepa.fuse.continuous.outlook import (
+    WAIT,
+    EvidenceGatherer,
+    Outlook,
+    fit_weights,
+    usual_probabilities,
+)
 from tapjepa.fuse.continuous.routine import Routine, Tracker
 
 SECOND = 10**9
@@ -80,6 +86,20 @@ def test_the_tracker_times_the_next_start_from_how_long_the_action_has_lasted():
         assert [some.sum() for some in found] == pytest.approx([1, 1, 1], abs=1e-4)
         soon[time] = found.wait[:, :2].sum()
     assert max(soon[38], soon[39], soon[40]) < 0.1 < 0.5 < soon[44]
+
+
+def test_clips_that_overlap_by_half_count_half_each():
+    rows = [(4 * n, 4 * n + 3, n % 3) for n in range(1, 9)]
+    routine = Routine.learn(moments_of(rows, 40), "action", 3, 5 * SECOND)
+    seen = usual_probabilities({"action": routine})
+    seen[Output("wait", "action")] = (routine.usual_wait * [9, 3, 1, 1, 1, 0.2]).ravel()
+
+    def tracked(stride, *cutoffs):
+        recipe = RECIPE.with_sets(["clip.frames=8", f"history.stride={stride}"])
+        gatherer = EvidenceGatherer(Outputs(recipe, OUTPUTS.classes), {"action": routine})
+        return [gatherer.evidence(int(at * SECOND), seen)[WAIT][:, 2] for at in cutoffs][-1]
+
+    assert tracked(0.5, 6, 6.5) == pytest.approx(tracked(1, 6), abs=0.01)
 
 
 def test_weights_recover_how_much_too_sure_the_evidence_is():

@@ -56,7 +56,7 @@ def test_one_pass_a_resolution_gives_every_arm_and_writes_nothing(learner, tmp_p
     given, *others = found["arms"]
     assert given["difference"] is None
     assert len({tuple(arm["settings"].values()) for arm in others}) == 2 * 2 * 3
-    assert given["top1"] > 90 > 50 > found["baseline"]["top1"]
+    assert given["top1"] == 100 > 50 > found["baseline"]["top1"]
     for arm in others:
         assert arm["difference"]["top1"] == pytest.approx(arm["top1"] - given["top1"])
     # 132 labelled actions in three views, 12 of test in one; 8 tokens of 32 channels in 1 bit.
