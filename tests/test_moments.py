@@ -80,7 +80,7 @@ def test_the_tracker_times_the_next_start_from_how_long_the_action_has_lasted():
     tracker, soon = Tracker(routine, 5 * SECOND, overlap=1), {}
     for time in range(2, 45):
         under_way = int((time - 1) % 11 >= 3)
-        seen = routine.usual._replace(now=np.where(np.arange(4) == under_way, 1, 1e-9))
+        seen = routine.usual_wait * np.where(np.arange(4) == under_way, 1, 1e-9)[:, None]
         found = tracker.look(time * SECOND, seen, is_on_grid=True)
         assert (found.now.argmax(), found.next.argmax()) == (under_way, 1 - under_way)
         assert [some.sum() for some in found] == pytest.approx([1, 1, 1], abs=1e-4)
@@ -97,7 +97,7 @@ def test_clips_that_overlap_by_half_count_half_each():
     def tracked(stride, *cutoffs):
         recipe = RECIPE.with_sets(["clip.frames=8", f"history.stride={stride}"])
         gatherer = EvidenceGatherer(Outputs(recipe, OUTPUTS.classes), {"action": routine})
-        return [gatherer.evidence(int(at * SECOND), seen)[WAIT][:, 2] for at in cutoffs][-1]
+        return [gatherer.evidence(int(at * SECOND), seen)[WAIT][:, -1] for at in cutoffs][-1]
 
     assert tracked(0.5, 6, 6.5) == pytest.approx(tracked(1, 6), abs=0.01)
 
@@ -109,6 +109,18 @@ def test_weights_recover_how_much_too_sure_the_evidence_is():
     kinds = np.stack([4 * np.log(true), rng.normal(size=true.shape)], axis=-1).astype("f4")
     weights = fit_weights({WAIT: kinds}, targets, np.ones(4000, bool))
     assert weights["wait"] == pytest.approx([0.25, 0], abs=0.05)
+
+
+def test_calibration_corrects_a_probe_that_always_expects_too_long_a_wait():
+    routine = Routine.learn(
+        moments_of([(4 * n, None, 0) for n in range(9)], 40), "action", 3, 5 * SECOND
+    )
+    seen = usual_probabilities({"action": routine}) | {Output("wait", "action"): np.ones(24) / 24}
+    evidence = EvidenceGatherer(OUTPUTS, {"action": routine}).evidence(SECOND, seen)[WAIT]
+    targets = np.repeat(range(6), [320, 160, 80, 40, 20, 10])
+    many = {WAIT: np.tile(evidence.astype("f4"), (len(targets), 1, 1))}
+    weights = fit_weights(many, {WAIT: targets}, np.ones(len(targets), bool))
+    assert Outlook(OUTPUTS, many, weights).starts_soon()[0] == pytest.approx(480 / 630, abs=0.02)
 
 
 def test_percentiles_and_starts_soon_follow_from_the_bins():

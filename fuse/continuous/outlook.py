@@ -20,6 +20,8 @@ FLOOR = 1e-6
 RIDGE = 3.0
 WAIT = Output("wait")
 """The wait alone, whatever is under way. No probe has this output, and it is put together here."""
+SOONER = np.exp(np.linspace(1, 0, WAIT_BINS + 1, dtype=np.float32))
+"""Evidence that is the same at every moment. Its weight makes all the waits shorter or longer."""
 
 Weights = dict[str, list[float]]
 """For each output, by its name, the weight of each kind of evidence."""
@@ -51,14 +53,15 @@ class EvidenceGatherer:
         """For `now`, `next` and the wait: log probabilities [class, kind of evidence].
 
         The kinds are the clip's own, the usual ones and the tracker's. `now` also has what the
-        clip's wait implies, and the wait has those three kinds from each field.
+        clip's wait implies, and the wait has `SOONER` and those three kinds from each field.
         """
         is_on_grid = cutoff_ns > 0 and cutoff_ns % self._stride_ns == 0
-        kinds: dict[Output, list[Floats]] = {WAIT: []}
+        kinds: dict[Output, list[Floats]] = {WAIT: [SOONER]}
         for field, tracker in self._trackers.items():
             now, following, wait = (seen[output] + FLOOR for output in _outputs_of(field))
             own = Probabilities(now, following, wait.reshape(len(now), -1))
-            sources = own, self._routines[field].usual, tracker.look(cutoff_ns, own, is_on_grid)
+            tracked = tracker.look(cutoff_ns, own.wait, is_on_grid)
+            sources = own, self._routines[field].usual, tracked
             kinds[Output("now", field)] = [*(some.now for some in sources), own.wait.sum(axis=1)]
             kinds[Output("next", field)] = [some.next for some in sources]
             kinds[WAIT] += [some.wait.sum(axis=0) for some in sources]

@@ -21,8 +21,8 @@ SMOOTHING = 3.0
 """A class starts with this many observations of what all classes do."""
 LOG_SPREAD = 0.2
 """One interval between starts counts for those whose logarithm is about this near."""
-NOW_TRUST, WAIT_TRUST = 0.5, 0.5
-"""The powers of a clip's evidence. They are below 1 because neighbouring clips err together."""
+TRUST = 0.7
+"""The power of a clip's evidence. It is below 1 because neighbouring clips err together."""
 MOST_TICKS_AT_ONCE = 4 * TICKS
 """After so long without a clip nothing is left of the past, so further ticks change nothing."""
 
@@ -166,16 +166,15 @@ class Tracker:
         self._cutoff_ns = 0
         self._with_scan_clip: Floats | None = None
 
-    def look(self, cutoff_ns: int, seen: Probabilities, is_on_grid: bool) -> Probabilities:
+    def look(self, cutoff_ns: int, seen_wait: Floats, is_on_grid: bool) -> Probabilities:
         """What a clip and the scan before it say together. Cut-offs must not fall.
 
-        Only the scan's clips leave a trace, so an answer does not depend on which others are asked.
+        `seen_wait` is the clip's probabilities [class under way, bin]. Only the scan's clips leave
+        a trace, so an answer does not depend on which others are asked.
         """
         self._advance(cutoff_ns)
         routine = self._routine
-        by_class = (seen.now / routine.usual_now) ** (NOW_TRUST / self._overlap)
-        by_wait = (seen.wait / routine.usual_wait) ** (WAIT_TRUST / self._overlap)
-        likelihood = (by_class[:, None] * by_wait)[:, self._bins]
+        likelihood = ((seen_wait / routine.usual_wait) ** (TRUST / self._overlap))[:, self._bins]
         busy = self._state * self._under_way * likelihood
         idle = self._state * (1 - self._under_way) * likelihood[-1]
         total = busy.sum() + idle.sum()
