@@ -77,12 +77,12 @@ def speed(setup: Setup, dataset: Dataset, work: Work) -> list[Row]:
 
 def measure(setup: Setup) -> list[Row]:
     rows = []
-    for dataset, folds in ((suturing(setup), 4), (gtea_actions(setup), 7)):
+    for dataset, folds, seeds in ((suturing(setup), 4, SEEDS), (gtea_actions(setup), 7, 1)):
         work = extracted(setup, dataset, "fast", CONTINUOUS)
         with_grid, without = (
             [
                 cross_validated(setup, work, folds, "fast", f"train.seed={seed}", *sets)[0]
-                for seed in range(SEEDS)
+                for seed in range(seeds)
             ]
             for sets in ([], ["continuous.enabled=false"])
         )
