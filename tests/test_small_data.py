@@ -72,6 +72,10 @@ def test_auto_counts_only_the_actions_that_are_trained_on(tmp_path, splits, sett
         )
     train = sized(load_recipe("fast").with_sets([setting]), read_annotations(tmp_path), 1024).train
     assert (train.batch_clips, train.epochs) == (64, 50)
+    # A fold that calibrates keeps 85% of those, which is 28 batches.
+    continuous = load_recipe("fast").with_sets([setting, "continuous.enabled=true"])
+    epochs = sized(continuous, read_annotations(tmp_path), 1024).train.epochs
+    assert epochs == (57 if train.folds else 50)
 
 
 def test_a_run_keeps_what_auto_meant_when_the_dataset_grows(learner, capsys):

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tapjepa.core.data.annotations import Annotations
-from tapjepa.core.data.holdout import holdout_fraction, holdout_split
+from tapjepa.core.data.holdout import fold_holdout_fraction, holdout_fraction, holdout_split
 from tapjepa.core.recipe import USUAL_BATCH, Recipe
 
 STEPS_AN_EPOCH, BATCH_LIMITS = 32, (8, USUAL_BATCH)
@@ -23,6 +23,7 @@ def sized(recipe: Recipe, annotations: Annotations, token_width: int) -> Recipe:
     actions = len(annotations.split("train")) + len(annotations.split("validation"))
     if train.folds:
         actions -= actions // train.folds
+        actions -= round(fold_holdout_fraction(recipe) * actions)
     elif train.holdout_participants:
         everyone = (
             annotations.split("train").participant_ids

@@ -14,6 +14,7 @@ from tapjepa.core.data.annotations import Actions, Annotations, Split
 from tapjepa.core.data.edits import renumbered
 from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.errors import TapJepaError, first_few
+from tapjepa.core.recipe import Recipe
 
 USUAL_FRACTION = 0.15
 
@@ -34,6 +35,14 @@ def holdout_fraction(annotations: Annotations, setting: float | Literal["auto"])
         return setting
     is_own_validation = annotations.layout == "plain" and "validation" in annotations.splits
     return 1.0 if is_own_validation else USUAL_FRACTION
+
+
+def fold_holdout_fraction(recipe: Recipe) -> float:
+    """The fraction of its training videos that a fold holds out.
+
+    Only the scan's outputs need any, since they have no untuned settings to fall back on.
+    """
+    return USUAL_FRACTION if recipe.scan else 0
 
 
 def holdout_rows(annotations: Annotations, setting: float | Literal["auto"]) -> Ints:

@@ -11,8 +11,8 @@ from tapjepa.core.arrays import Ints
 from tapjepa.core.data.annotations import Actions, Annotations
 from tapjepa.core.data.edits import in_numbering_of
 from tapjepa.core.data.holdout import (
-    USUAL_FRACTION,
     copies_of,
+    fold_holdout_fraction,
     fold_participants,
     holdout_rows,
     holdout_split,
@@ -90,7 +90,4 @@ def _own_rows(
         return run_rows.without_test(annotations), holdout_rows(annotations, settings.holdout)
     participants = fold_participants(annotations, settings.folds)[fold]
     own = keeping_out(annotations, participants, "test", content_ids)
-    # A fold holds out some of its training videos only if it reads the scan, since the scan's
-    # outputs have no untuned settings to fall back on.
-    fraction = USUAL_FRACTION if recipe.scan else 0
-    return own, holdout_rows(replace(own, layout="plain"), fraction)
+    return own, holdout_rows(replace(own, layout="plain"), fold_holdout_fraction(recipe))
