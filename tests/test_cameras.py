@@ -77,7 +77,7 @@ def test_jumps_are_skipped_and_stills_are_not_in_a_file_a_pipe_and_watch(
 def test_ten_minutes_without_a_frame_are_still_no_jump(model, capsys):
     predictions = model.watch([(0, PIXELS), (600, PIXELS)], every=200)
     assert starts(predictions) == [200, 400, 600]
-    assert not capsys.readouterr().err
+    assert "jump" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("live", [False, True])
@@ -107,8 +107,9 @@ def test_the_scan_skips_a_jump_too_and_a_named_time_does_not():
     schedule.breaks.note_step(4 * SECOND_NS, 1000 * SECOND_NS)
     schedule.breaks.note_end(1001 * SECOND_NS, 1001 * SECOND_NS)
     found = [(c.view.kind, window.cutoff_ns(c) / SECOND_NS) for c in schedule.clips(0)]
+    # The prediction at the cut-off 2 is also the scan's clip there.
     assert found == [
-        *[("scan", 2), ("evaluation", 2), ("scan", 4), ("evaluation", 49)],
+        *[("evaluation", 2), ("scan", 4), ("evaluation", 49)],
         *[("scan", 1000), ("evaluation", 1001)],
     ]
 

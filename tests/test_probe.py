@@ -55,7 +55,7 @@ def test_logits_loss_and_gradients_match_metas(shared, recompute):
     probe.load_state_dict(renamed(torch.load(folder / "tiny_probe.pt")["classifiers"][0]))
     logits = probe(expected["tokens"], recompute)
     columns = torch.stack([expected[f"label.{f}"] for f in FIELDS], 1) + torch.tensor([0, 7, 18])
-    (loss := focal_loss(logits, columns)).backward()
+    (loss := focal_loss(logits, columns).sum()).backward()
 
     close = {"rtol": 1e-4, "atol": 1e-5}
     torch.testing.assert_close(
@@ -74,7 +74,7 @@ def test_the_loss_is_sigmoid_focal_loss(seed, spread):
     right = torch.where(true == 1, logits.sigmoid(), 1 - logits.sigmoid())
     entropy = F.binary_cross_entropy_with_logits(logits, true, reduction="none")
     expected = ((0.75 - 0.5 * true) * (1 - right) ** 2 * entropy).sum()
-    torch.testing.assert_close(focal_loss(logits, columns), expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(focal_loss(logits, columns).sum(), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("probability", [1e-5, 0.01, 0.3, 0.9])
@@ -144,7 +144,7 @@ def test_recognition_adds_a_quarter_of_its_cross_entropy_where_something_is_unde
     logits = torch.randn(2, 8 + 5, generator=torch.Generator().manual_seed(0))
     targets = torch.tensor([[0, 2, 5, 1, 2], [1, 3, 7, UNKNOWN, UNKNOWN]])
     recognition = -logits[0, 8:10].log_softmax(0)[1] - logits[0, 10:].log_softmax(0)[2]
-    expected = focal_loss(logits[:, :8], targets[:, :3]) + recognition / 4
+    expected = focal_loss(logits[:, :8], targets[:, :3]).sum() + recognition / 4
     torch.testing.assert_close(stepper.loss_of(logits, targets), expected)
 
 

@@ -66,7 +66,7 @@ def words_of(path):
 def test_results_alone_make_a_page(tmp_path):
     true, space = [0, 0, 0, 1], LabelSpace({"action": [NAME, "b"]})
     results, baseline = results_of(true, [0, 0, 0, 1]), results_of(true, [0, 0, 0, 0])
-    write_results_report(NAME, results, baseline, space, out := tmp_path / "folds.html")
+    write_results_report(NAME, [], results, baseline, space, out := tmp_path / "folds.html")
     assert "<img" not in out.read_text()
     words = words_of(out)
     assert re.search(r"Frequency baseline 75.00 .* This model 100.00 .* Gain 25.00", words)

@@ -52,7 +52,7 @@ def test_a_clip_has_a_frame_exactly_when_its_cut_off_is_not_before_the_first(sta
 
 def test_the_scan_is_a_grid_from_zero_up_to_the_last_cut_off():
     for last_start, cutoffs in ((13, [4, 8, 12]), (12.99, [4, 8]), (3, [])):
-        points = window().scan_points(actions_at(2.5, last_start), 4 * 10**9)
+        points = window().scan_points(actions_at(2.5, last_start), 4 * 10**9, {})
         assert (points.start_ns / 1e9 - 1).tolist() == cutoffs
 
 

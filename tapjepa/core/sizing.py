@@ -23,7 +23,7 @@ def sized(recipe: Recipe, annotations: Annotations, token_width: int) -> Recipe:
     actions = len(annotations.split("train")) + len(annotations.split("validation"))
     if train.folds:
         actions -= actions // train.folds
-        actions -= round(fold_holdout_fraction(recipe) * actions)
+        actions -= round(fold_holdout_fraction(bool(recipe.scan)) * actions)
     elif train.holdout_participants:
         everyone = (
             annotations.split("train").participant_ids

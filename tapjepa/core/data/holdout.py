@@ -14,7 +14,6 @@ from tapjepa.core.data.annotations import Actions, Annotations, Split
 from tapjepa.core.data.edits import renumbered
 from tapjepa.core.data.labels import LabelSpace
 from tapjepa.core.errors import TapJepaError, first_few
-from tapjepa.core.recipe import Recipe
 
 USUAL_FRACTION = 0.15
 
@@ -37,12 +36,12 @@ def holdout_fraction(annotations: Annotations, setting: float | Literal["auto"])
     return 1.0 if is_own_validation else USUAL_FRACTION
 
 
-def fold_holdout_fraction(recipe: Recipe) -> float:
+def fold_holdout_fraction(has_scan: bool) -> float:
     """The fraction of its training videos that a fold holds out.
 
     Only the scan's outputs need any, since they have no untuned settings to fall back on.
     """
-    return USUAL_FRACTION if recipe.scan else 0
+    return USUAL_FRACTION if has_scan else 0
 
 
 def holdout_rows(annotations: Annotations, setting: float | Literal["auto"]) -> Ints:

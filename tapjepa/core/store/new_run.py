@@ -90,4 +90,5 @@ def _own_rows(
         return run_rows.without_test(annotations), holdout_rows(annotations, settings.holdout)
     participants = fold_participants(annotations, settings.folds)[fold]
     own = keeping_out(annotations, participants, "test", content_ids)
-    return own, holdout_rows(replace(own, layout="plain"), fold_holdout_fraction(recipe))
+    fraction = fold_holdout_fraction(bool(recipe.scan))
+    return own, holdout_rows(replace(own, layout="plain"), fraction)
