@@ -75,7 +75,7 @@ def write_results_report(
     """Write the page of a cross-validation. `baseline` is the frequency baseline's results."""
     _require_html(out)
     content = {"title": title} | _results_content(results, baseline, space)
-    if folds[0].recipe.continuous.enabled:
+    if any(run.recipe.continuous.enabled for run in folds):
         selections = [Selection.of(run, run.recipe.fusion) for run in folds]
         content |= _continuous_content(*unseen_outcomes(selections, TEST))
     _render("results.html", content, out)
