@@ -302,10 +302,35 @@ def test_any_other_model_says_what_it_cannot_do(trained, model, capsys):
         trained.compare("--continuous")
 
 
-def test_a_run_with_no_video_to_calibrate_on_is_refused(turns):
+def test_too_few_held_out_videos_are_refused_and_never_scored_at_chance(
+    turns, tmp_path, no_workers
+):
+    toy, short = copy_of(turns, tmp_path), ("probe.replicas=1", "train.epochs=1")
     with pytest.raises(TapJepaError, match="held-out videos to calibrate on"):
-        cli(*turns.train("train.holdout=0"), "--run=none")
-    assert not (turns.work / "runs/none").exists()
+        cli(*toy.train("train.holdout=0"), "--run=none")
+    assert not (toy.work / "runs/none").exists()
+
+    cli(*toy.train("train.holdout=0.1", *short), "--run=one")
+    with pytest.raises(TapJepaError, match="two are needed"):
+        toy.compare("one", "--continuous")
+
+    strays = [[f"stray{n}", f"validation{n}", 45, 46, "cut", "box"] for n in (6, 7, 8)]
+    edit(toy, "train", lambda rows: rows + strays)
+    cli(*toy.extract())
+    with pytest.raises(TapJepaError, match="a row in train is not held out"):
+        cli(*toy.train(*short), "--run=shared")
+
+
+def test_a_test_video_that_calibration_saw_is_not_scored(turns, tmp_path, no_workers):
+    toy = copy_of(turns, tmp_path)
+    rows = [*write_turns(toy.data / "test9.mp4", 9), ["validation6", 45, 46, "cut", "box"]]
+    colours.write_rows(
+        toy.annotations / "test.csv", ["video", "start", "stop", "verb", "noun"], rows
+    )
+    cli(*toy.extract())
+    cli(*toy.train())
+    outcomes, _ = outcomes_of(open_runs(toy.work, ["default"]), "test")
+    assert set(outcomes["video"]) == {"test9"}
 
 
 def test_letters_that_the_font_lacks_get_one_notice(turns, tmp_path, capsys, recwarn):

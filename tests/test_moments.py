@@ -97,7 +97,7 @@ def test_clips_that_overlap_by_half_count_half_each():
     def tracked(stride, *cutoffs):
         recipe = RECIPE.with_sets(["clip.frames=8", f"history.stride={stride}"])
         gatherer = EvidenceGatherer(Outputs(recipe, OUTPUTS.classes), {"action": routine})
-        return [gatherer.evidence(int(at * SECOND), seen)[WAIT][:, -1] for at in cutoffs][-1]
+        return [gatherer.evidence(int(at * SECOND), seen)[WAIT][:, 2] for at in cutoffs][-1]
 
     assert tracked(0.5, 6, 6.5) == pytest.approx(tracked(1, 6), abs=0.01)
 
@@ -117,10 +117,12 @@ def test_calibration_corrects_a_probe_that_always_expects_too_long_a_wait():
     )
     seen = usual_probabilities({"action": routine}) | {Output("wait", "action"): np.ones(24) / 24}
     evidence = EvidenceGatherer(OUTPUTS, {"action": routine}).evidence(SECOND, seen)[WAIT]
-    targets = np.repeat(range(6), [320, 160, 80, 40, 20, 10])
+    targets = np.repeat(range(6), [3200, 1600, 800, 400, 200, 100])
     many = {WAIT: np.tile(evidence.astype("f4"), (len(targets), 1, 1))}
     weights = fit_weights(many, {WAIT: targets}, np.ones(len(targets), bool))
     assert Outlook(OUTPUTS, many, weights).starts_soon()[0] == pytest.approx(480 / 630, abs=0.02)
+    unfitted = fit_weights(many, {WAIT: targets}, np.zeros(len(targets), bool))
+    assert Outlook(OUTPUTS, many, unfitted).starts_soon()[0] == pytest.approx(2 / 6, abs=1e-3)
 
 
 def test_percentiles_and_starts_soon_follow_from_the_bins():

@@ -41,6 +41,13 @@ def test_bad_settings_are_named(assignment, message):
         Recipe().with_sets([assignment])
 
 
+def test_a_bin_of_the_wait_is_never_longer_than_an_alert_lasts():
+    quick = Recipe().with_sets(["clip.gap=0.2"])
+    assert quick.with_sets(["continuous.enabled=true", "continuous.horizon=2"]).horizon_ns == 2e9
+    with pytest.raises(TapJepaError, match="horizon to 2 or less"):
+        quick.with_sets(["continuous.enabled=true"])
+
+
 def test_a_recipe_file_saved_by_windows_reads_the_same(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_bytes(b"\xef\xbb\xbf[cache]\r\ndraws = 2\r\n[fusion]\r\nbalance = 'off'\r\n")

@@ -11,7 +11,7 @@ from tapjepa.core.arrays import Doubles, Mask
 from tapjepa.core.data.moments import IDLE, UNKNOWN
 from tapjepa.core.data.windows import SECOND_NS
 from tapjepa.core.scoring.metrics import Figure, widening
-from tapjepa.core.store.runs import Part
+from tapjepa.core.store.runs import HOLDOUT, Part
 from tapjepa.fuse.continuous.alerts import alerts_of, threshold_place
 from tapjepa.fuse.continuous.fitting import Calibration, ContinuousFit, Watched
 from tapjepa.fuse.continuous.outlook import Outlook
@@ -46,8 +46,8 @@ class Measure(NamedTuple):
 def unseen_outcomes(selections: Sequence[Selection], part: Part) -> tuple[Outcomes, Outcomes]:
     """The outcomes of a run or of its folds, and those of a baseline that sees no video.
 
-    The baseline knows the training labels and the time since the video began. A video that was
-    trained on is left out.
+    The baseline knows the training labels and the time since the video began. A video is scored
+    only if neither the probes nor the calibration that scores it have seen it.
     """
     model, baseline = (
         _joined([_of_part(ContinuousFit(selection, is_blind), part) for selection in selections])
@@ -59,8 +59,13 @@ def unseen_outcomes(selections: Sequence[Selection], part: Part) -> tuple[Outcom
 def _of_part(fit: ContinuousFit, part: Part) -> Outcomes:
     """What was said at every moment of a part, and what was true."""
     run, every = fit.selection.run, [_outcomes(fit, *some) for some in fit.calibrated(part)]
-    seen = run.videos_also_trained_on.union(run.trained.video_ids)
-    return among(_joined(every), "video", set(run.table(part).video_ids) - seen)
+    videos = run.calibration_videos
+    if part != HOLDOUT:
+        seen = {*run.trained.video_ids, *run.table(HOLDOUT).video_ids}
+        videos = set(run.table(part).video_ids) - seen
+    elif len(videos) < 2:
+        videos = set()  # No other video could calibrate the one that is scored.
+    return among(_joined(every), "video", videos)
 
 
 def _joined(several: Sequence[Outcomes]) -> Outcomes:

@@ -94,7 +94,7 @@ class ContinuousFit:
 
     def _is_unseen(self, watched: Watched) -> Mask:
         """The probes are too sure of a video that they trained on, so nothing is fitted on one."""
-        return ~np.isin(watched.moments.video_ids, list(self.selection.run.videos_also_trained_on))
+        return np.isin(watched.moments.video_ids, list(self.selection.run.calibration_videos))
 
     def _watch(self, part: Part) -> Watched:
         run = self.selection.run

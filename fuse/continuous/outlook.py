@@ -53,10 +53,11 @@ class EvidenceGatherer:
         """For `now`, `next` and the wait: log probabilities [class, kind of evidence].
 
         The kinds are the clip's own, the usual ones and the tracker's. `now` also has what the
-        clip's wait implies, and the wait has `SOONER` and those three kinds from each field.
+        clip's wait implies, and the wait has those three kinds from each field, and then `SOONER`.
+        With nothing to fit weights on, only the first kind counts.
         """
         is_on_grid = cutoff_ns > 0 and cutoff_ns % self._stride_ns == 0
-        kinds: dict[Output, list[Floats]] = {WAIT: [SOONER]}
+        kinds: dict[Output, list[Floats]] = {WAIT: []}
         for field, tracker in self._trackers.items():
             now, following, wait = (seen[output] + FLOOR for output in _outputs_of(field))
             own = Probabilities(now, following, wait.reshape(len(now), -1))
@@ -65,6 +66,7 @@ class EvidenceGatherer:
             kinds[Output("now", field)] = [*(some.now for some in sources), own.wait.sum(axis=1)]
             kinds[Output("next", field)] = [some.next for some in sources]
             kinds[WAIT] += [some.wait.sum(axis=0) for some in sources]
+        kinds[WAIT].append(SOONER)
         return {output: np.log(np.stack(some, axis=-1) + FLOOR) for output, some in kinds.items()}
 
 

@@ -11,7 +11,7 @@ import torch
 
 from tapjepa.core.errors import TapJepaError, first_few
 from tapjepa.core.nn.devices import choose_device, describe_device
-from tapjepa.core.store.runs import HOLDOUT, TEST, Run, open_folds, parse_replicas
+from tapjepa.core.store.runs import TEST, Run, open_folds, parse_replicas
 from tapjepa.core.store.tokens import TokenStore
 from tapjepa.core.store.work import Work, lock_file
 from tapjepa.core.system.console import say
@@ -153,10 +153,10 @@ class _Trainer:
                 "This run trains on every moment, and the store lacks those clips. Give `tapjepa "
                 "extract` --set continuous.enabled=true."
             )
-        if not (self.schedule.grid_clips and len(self.run.table(HOLDOUT))):
+        if not (self.schedule.grid_clips and self.run.calibration_videos):
             raise TapJepaError(
                 "continuous.enabled needs training videos that are longer than history.stride, and "
-                "held-out videos to calibrate on."
+                "held-out videos to calibrate on. A video that has a row in train is not held out."
             )
 
     def do_my_part(self, numbers: list[int], messages: JobMessages) -> bool:

@@ -22,7 +22,8 @@ from pydantic import (
 )
 
 from tapjepa.core.data.labels import FieldName
-from tapjepa.core.data.windows import View, Window, to_ns
+from tapjepa.core.data.moments import WAIT_BINS
+from tapjepa.core.data.windows import View, Window, format_seconds, to_ns
 from tapjepa.core.errors import TapJepaError
 
 MAX_TOKENS = 1_000_000
@@ -249,6 +250,16 @@ class Recipe(Section, frozen=True):
     def _something_for_probes_to_see(self) -> Self:
         if self.probe.tokens == "predictor" and not self.backbone.predictor:
             raise ValueError("probe.tokens=predictor needs tokens with backbone.predictor=true")
+        return self
+
+    @model_validator(mode="after")
+    def _waits_fine_enough_for_alerts(self) -> Self:
+        longest_ns = WAIT_BINS * self.soon_ns
+        if self.continuous.enabled and self.horizon_ns > longest_ns:
+            raise ValueError(
+                f"with this clip.gap, set continuous.horizon to {format_seconds(longest_ns)} or "
+                "less, or the predicted wait is too coarse for alerts"
+            )
         return self
 
     @property

@@ -69,7 +69,13 @@ def outcomes_of(folds: Folds, rows: Rows) -> tuple[Outcomes, Outcomes]:
     part = scored_part(folds[0], rows)
     if not folds[0].table(part).annotated:
         raise TapJepaError("The test split has no labels, so it cannot be scored.")
-    return unseen_outcomes([Selection.of(run, run.recipe.fusion) for run in folds], part)
+    model, baseline = unseen_outcomes([Selection.of(run, run.recipe.fusion) for run in folds], part)
+    if not len(model["video"]):
+        raise TapJepaError(
+            f"Run {folds[0].name} has no video that can be scored fairly. A held-out video is "
+            "calibrated on the others, so two are needed. Raise train.holdout, or set train.folds."
+        )
+    return model, baseline
 
 
 def _tables(comparison: ContinuousComparison) -> list[list[list[str]]]:

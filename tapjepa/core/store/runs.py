@@ -248,6 +248,11 @@ class Run:
         """Scored videos that the run trained on, or trained on copies of. They are not held out."""
         return self._shared_videos.intersection(self.table(HOLDOUT).video_ids)
 
+    @property
+    def calibration_videos(self) -> set[str]:
+        """The scored videos that the run did not train on."""
+        return set(self.table(HOLDOUT).video_ids) - self._shared_videos
+
     @cached_property
     def _shared_videos(self) -> set[str]:
         shared = videos_also_in_train(self.annotations, self.stored.holdout_split)
