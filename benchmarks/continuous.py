@@ -101,5 +101,8 @@ def measure(setup: Setup) -> list[Row]:
                 | {"reserved": str(top1(with_grid, minus, dataset.reserved))}
             )
         if dataset.name == "suturing":
+            remembering = cross_validated(setup, work, folds, "fast", "history.enabled=true")
+            change = top1(remembering, with_grid[:1])
+            rows.append({"data": dataset.name, "figure": "With history", "all": str(change)})
             rows += speed(setup, dataset, work)
     return rows

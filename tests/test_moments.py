@@ -179,3 +179,5 @@ def test_the_figures_are_those_of_scikit_learn_and_of_counting():
         "lead_at_2": 1.5,
     }
     assert {key: found[key] for key in expected} == pytest.approx(expected)
+    outcomes["video"] = is_soon
+    assert measures(outcomes)[0].figure[1:] == (0, 100)

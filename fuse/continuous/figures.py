@@ -157,19 +157,28 @@ def measures(outcomes: Outcomes) -> list[Measure]:
     even = np.full(len(videos), 1 / len(videos))
     resamples = np.random.default_rng(0).multinomial(len(videos), even, RESAMPLES)
     return [
-        Measure(key, title, digits, _figure(statistic, resamples, places))
+        Measure(key, title, digits, _figure(statistic, resamples, places, _largest(title)))
         for key, title, digits, statistic in lines
     ]
 
 
-def _figure(statistic: Statistic, resamples: NDArray[Any], places: NDArray[Any]) -> Figure:
+def _largest(title: str) -> float:
+    """The largest value that a figure of this title can have."""
+    if title.endswith("%"):
+        return 100.0
+    return 1.0 if title.endswith(("AUROC", "calibration error")) else np.inf
+
+
+def _figure(
+    statistic: Statistic, resamples: NDArray[Any], places: NDArray[Any], largest: float
+) -> Figure:
     value, videos = statistic(np.ones(len(places))), resamples.shape[1]
     if videos < 2 or np.isnan(value):
         return Figure(value)
     others = np.array([statistic(counts[places].astype(float)) for counts in resamples])
     ends = np.nanpercentile(others, [2.5, 97.5])
     below, above = (np.abs(ends - np.nanmean(others)) * widening(videos)).tolist()
-    return Figure(value, max(0.0, value - below), value + above)
+    return Figure(value, max(0.0, value - below), min(largest, value + above))
 
 
 def _ratio(above: NDArray[Any], below: NDArray[Any], weights: Doubles) -> float:
