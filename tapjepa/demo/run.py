@@ -21,8 +21,8 @@ from tapjepa.report.page import write_report
 
 NOTICE = "The demo's data is rendered, not filmed. Its figures say nothing of accuracy on EK-100."
 SETTINGS = {
-    # Smaller clips than the `demo` recipe's, and the backbone of `fast`, so
-    # that two cores without bf16 take minutes.
+    # Smaller clips and probes than the `demo` recipe's, and the backbone of `fast`, so that two
+    # cores without bf16 take minutes.
     "clip.frames": 4,
     "clip.fps": 4,
     "clip.resolution": 64,
@@ -32,6 +32,8 @@ SETTINGS = {
     "history.enabled": True,
     "continuous.enabled": True,
     "probe.replicas": 4,
+    "probe.heads": 4,
+    "train.epochs": 24,
     "train.holdout": 1,
 }
 
