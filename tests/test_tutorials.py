@@ -14,6 +14,7 @@ from tests.toys import printed, sets
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = ("tutorial-dataset.md", "tutorial-ablation.md")
+RUNS = "default plain augmented encoder predictor cross-entropy focal history"
 
 
 def commands(pages):
@@ -56,10 +57,9 @@ def test_both_tutorials_run(tmp_path, checkpoint, monkeypatch, no_workers):
     assert "on 64 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
     surgeons = re.findall(r"^folds +(\w) ", outputs["tapjepa compare folds --by participant"], re.M)
     assert surgeons == list("BCDEFGHI")
-    runs = "default plain augmented encoder predictor cross-entropy focal history"
-    table = outputs[f"tapjepa compare {runs} --baseline"]
+    table = outputs[f"tapjepa compare {RUNS} --baseline"]
     assert "on 16 held-out actions of 2 videos" in table
-    assert first_cells(table) == [*runs.split(), "frequency"]
+    assert first_cells(table) == [*RUNS.split(), "frequency"]
     assert re.findall(
         r"^default +([\d.]+)", outputs["tapjepa compare default --by gap"], re.MULTILINE
     )[:3] == ["1.0", "0.5", "2.0"]
@@ -67,15 +67,19 @@ def test_both_tutorials_run(tmp_path, checkpoint, monkeypatch, no_workers):
 
 
 @pytest.mark.slow
-def test_the_first_tutorial_runs_on_the_demos_data(tmp_path, checkpoint, monkeypatch, no_workers):
+def test_both_tutorials_run_on_the_demos_data(tmp_path, checkpoint, monkeypatch, no_workers):
     monkeypatch.chdir(tmp_path)
     render_dataset(Path("demo/data"), PLAIN_VIDEOS)
     shutil.copytree("demo/data/plain", "annotations")
     names = {"VIDEOS": "demo/data", "CLIP": "demo/data/P01/videos/P01_101.MP4"}
-    _, *after_step_1 = commands(PAGES[:1])
+    _, *after_step_1 = commands(PAGES)
     outputs = follow(after_step_1, checkpoint, names)
 
     assert "on 160 held-out actions of 8 videos" in outputs["tapjepa compare folds --baseline"]
     table = outputs["tapjepa compare folds --by participant"]
     videos = sorted(path.stem for path in Path("demo/data").rglob("*.MP4"))
     assert re.findall(r"^folds +(P\S+) ", table, re.MULTILINE)[:8] == videos
+    assert first_cells(outputs[f"tapjepa compare {RUNS} --baseline"]) == [
+        *RUNS.split(),
+        "frequency",
+    ]
