@@ -188,7 +188,7 @@ def write_video(
         options = {"preset": "ultrafast", "crf": "20", "g": str(2 * fps), "threads": "1"}
         stream = container.add_stream("libx264", fps, options)
         assert isinstance(stream, VideoStream)
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for image in frames:
             frame = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")
             container.mux(stream.encode(frame.reformat(format="yuv420p", threads=1)))
