@@ -1,7 +1,7 @@
 """Continuous anticipation with `fast` as shipped, over folds of participants, and what it costs."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
 from statistics import median
@@ -14,9 +14,11 @@ from benchmarks.folds import SEEDS, cross_validated, extracted, top1
 from benchmarks.harness import Row, Setup, in_turn, ratio_range
 from benchmarks.study_data import GTEA_FPS, Dataset, gtea, suturing, written
 from tapjepa.commands.compare.continuous import outcomes_of
+from tapjepa.core.scoring.metrics import Figure
 from tapjepa.core.store.runs import open_folds
 from tapjepa.core.store.work import Work
-from tapjepa.fuse.continuous.figures import NO_VIDEO, among, measures
+from tapjepa.fuse.continuous.figures import NO_VIDEO, Measure, Outcomes, among, measures
+from tapjepa.fuse.results import Results
 
 CONTINUOUS = "continuous.enabled=true"
 
@@ -75,34 +77,56 @@ def speed(setup: Setup, dataset: Dataset, work: Work) -> list[Row]:
     return [{"data": dataset.name, "figure": name, "all": n} for name, n in figures.items()]
 
 
-def measure(setup: Setup) -> list[Row]:
-    rows = []
-    for dataset, folds, seeds in ((suturing(setup), 4, SEEDS), (gtea_actions(setup), 7, 1)):
-        work = extracted(setup, dataset, "fast", CONTINUOUS)
-        with_grid, without = (
-            [
-                cross_validated(setup, work, folds, "fast", f"train.seed={seed}", *sets)[0]
-                for seed in range(seeds)
-            ]
-            for sets in ([], ["continuous.enabled=false"])
-        )
-        model, baseline = outcomes_of(open_folds(work, work.run_folder("fast+seed=0")), "holdout")
-        columns = {
-            "all": model,
-            "reserved": among(model, "participant", dataset.reserved),
-            NO_VIDEO: baseline,
+def mean_measures(seeds: list[Outcomes]) -> Iterator[Measure]:
+    """Each figure and the ends of its interval, as means over the seeds."""
+    for line in zip(*map(measures, seeds), strict=True):
+        yield line[0]._replace(figure=Figure(*np.mean([one.figure for one in line], axis=0)))
+
+
+def whole_videos(dataset: Dataset, work: Work) -> Iterator[Row]:
+    runs = [open_folds(work, work.run_folder(f"fast+seed={seed}")) for seed in range(SEEDS)]
+    models, baselines = zip(*(outcomes_of(folds, "holdout") for folds in runs), strict=True)
+    columns = {
+        "all": models,
+        "reserved": [among(model, "participant", dataset.reserved) for model in models],
+        NO_VIDEO: baselines,
+    }
+    for line in zip(*map(mean_measures, columns.values()), strict=True):
+        figures = dict(zip(columns, map(str, line), strict=True))
+        yield {"data": dataset.name, "figure": line[0].title} | figures
+
+
+def before_actions(setup: Setup, dataset: Dataset, work: Work, folds: int) -> Iterator[Row]:
+    def trained(*sets: str, fusion_sets: Sequence[str] = ()) -> Results:
+        return cross_validated(setup, work, folds, "fast", *sets, fusion_sets=fusion_sets)[0]
+
+    with_grid, without = (
+        [trained(f"train.seed={seed}", *sets) for seed in range(SEEDS)]
+        for sets in ([], ["continuous.enabled=false"])
+    )
+    changes = {
+        "Top-1 at 1 s": (with_grid, None),
+        "Its change from training without": (with_grid, without),
+    }
+    if dataset.name == "suturing":
+        for use in ("auto", "on"):
+            remembering = trained("history.enabled=true", fusion_sets=[f"fusion.history={use}"])
+            changes[f"Its change with history, {use}"] = [remembering], with_grid[:1]
+    for title, (results, minus) in changes.items():
+        yield {
+            "data": dataset.name,
+            "figure": title,
+            "all": str(top1(results, minus)),
+            "reserved": str(top1(results, minus, dataset.reserved)),
         }
-        for line in zip(*map(measures, columns.values()), strict=True):
-            figures = dict(zip(columns, map(str, line), strict=True))
-            rows.append({"data": dataset.name, "figure": line[0].title} | figures)
-        for title, minus in (("Top-1 at 1 s", None), ("Its change from training without", without)):
-            rows.append(
-                {"data": dataset.name, "figure": title, "all": str(top1(with_grid, minus))}
-                | {"reserved": str(top1(with_grid, minus, dataset.reserved))}
-            )
+
+
+def measure(setup: Setup) -> list[Row]:
+    rows: list[Row] = []
+    for dataset, folds in ((suturing(setup), 4), (gtea_actions(setup), 7)):
+        work = extracted(setup, dataset, "fast", CONTINUOUS)
+        rows += before_actions(setup, dataset, work, folds)
+        rows += whole_videos(dataset, work)
         if dataset.name == "suturing":
-            remembering = cross_validated(setup, work, folds, "fast", "history.enabled=true")
-            change = top1(remembering, with_grid[:1])
-            rows.append({"data": dataset.name, "figure": "With history", "all": str(change)})
             rows += speed(setup, dataset, work)
     return rows

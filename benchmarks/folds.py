@@ -1,5 +1,6 @@
 """Stores of the studies' datasets, and cross-validated runs on them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +32,19 @@ def extracted(setup: Setup, dataset: Dataset, recipe: str, *sets: str) -> Work:
 
 
 def cross_validated(
-    setup: Setup, work: Work, folds: int, recipe: str, *sets: str, by: str = "run"
+    setup: Setup,
+    work: Work,
+    folds: int,
+    recipe: str,
+    *sets: str,
+    by: str = "run",
+    fusion_sets: Sequence[str] = (),
 ) -> list[Results]:
     """The pooled results of a run, or of each of its replicas, on the actions that have a clip."""
     name = "+".join([recipe, *(setting.partition(".")[2] for setting in sets)])[:100]
     options = training.Options(setup.device_name, recipe=recipe)
     training.train_probes(work, name, [f"train.folds={folds}", *sets], options)
-    entries = compare(Path(work.root), [name], (), by, "holdout", baseline=False).entries
+    entries = compare(Path(work.root), [name], fusion_sets, by, "holdout", baseline=False).entries
     return [
         e.results.take(np.flatnonzero(e.results.actions.start_ns >= SECOND_NS)) for e in entries
     ]
