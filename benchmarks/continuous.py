@@ -83,8 +83,8 @@ def mean_measures(seeds: list[Outcomes]) -> Iterator[Measure]:
         yield line[0]._replace(figure=Figure(*np.mean([one.figure for one in line], axis=0)))
 
 
-def whole_videos(dataset: Dataset, work: Work) -> Iterator[Row]:
-    runs = [open_folds(work, work.run_folder(f"fast+seed={seed}")) for seed in range(SEEDS)]
+def whole_videos(dataset: Dataset, work: Work, seeds: int) -> Iterator[Row]:
+    runs = [open_folds(work, work.run_folder(f"fast+seed={seed}")) for seed in range(seeds)]
     models, baselines = zip(*(outcomes_of(folds, "holdout") for folds in runs), strict=True)
     columns = {
         "all": models,
@@ -96,12 +96,14 @@ def whole_videos(dataset: Dataset, work: Work) -> Iterator[Row]:
         yield {"data": dataset.name, "figure": line[0].title} | figures
 
 
-def before_actions(setup: Setup, dataset: Dataset, work: Work, folds: int) -> Iterator[Row]:
+def before_actions(
+    setup: Setup, dataset: Dataset, work: Work, folds: int, seeds: int
+) -> Iterator[Row]:
     def trained(*sets: str, fusion_sets: Sequence[str] = ()) -> Results:
         return cross_validated(setup, work, folds, "fast", *sets, fusion_sets=fusion_sets)[0]
 
     with_grid, without = (
-        [trained(f"train.seed={seed}", *sets) for seed in range(SEEDS)]
+        [trained(f"train.seed={seed}", *sets) for seed in range(seeds)]
         for sets in ([], ["continuous.enabled=false"])
     )
     changes = {
@@ -123,10 +125,10 @@ def before_actions(setup: Setup, dataset: Dataset, work: Work, folds: int) -> It
 
 def measure(setup: Setup) -> list[Row]:
     rows: list[Row] = []
-    for dataset, folds in ((suturing(setup), 4), (gtea_actions(setup), 7)):
+    for dataset, folds, seeds in ((suturing(setup), 4, SEEDS), (gtea_actions(setup), 7, 1)):
         work = extracted(setup, dataset, "fast", CONTINUOUS)
-        rows += before_actions(setup, dataset, work, folds)
-        rows += whole_videos(dataset, work)
+        rows += before_actions(setup, dataset, work, folds, seeds)
+        rows += whole_videos(dataset, work, seeds)
         if dataset.name == "suturing":
             rows += speed(setup, dataset, work)
     return rows
