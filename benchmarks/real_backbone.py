@@ -12,6 +12,7 @@ from tapjepa.core.nn.devices import DTYPES, has_bf16
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.store.layout import Layout
 from tapjepa.core.system.files import write_bytes
+from tapjepa.extract.backbone.catalogue import fetch
 from tapjepa.extract.backbone.cost import batch_clips, clip_flops, released_architecture
 from tapjepa.extract.backbone.model import Backbone, target_slice
 from tapjepa.extract.backbone.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ def peer_timer(setup: Setup, recipe: Recipe) -> Timer:
 
     layout, side = Layout.of(recipe, ARCHITECTURE.encoder.width), recipe.clip.resolution
     device, precision = setup.device, recipe.backbone.precision
-    model = VJEPA2Model.from_pretrained(CHECKPOINT, crop_size=side).to(device).eval()
+    model = VJEPA2Model.from_pretrained(fetch(CHECKPOINT), crop_size=side).to(device).eval()
     model.encoder.layer = model.encoder.layer[: recipe.backbone.blocks(len(model.encoder.layer))]
     clips, area = batch_clips(layout, device.type), layout.grid**2
 

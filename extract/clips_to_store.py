@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tapjepa.core.data.windows import ClipId
 from tapjepa.core.errors import first_few
@@ -21,9 +20,7 @@ from tapjepa.extract.shares import passes
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip, Cutter, NoFrame
 from tapjepa.extract.video.workers import Failure, Task, run_tasks
-
-if TYPE_CHECKING:
-    from tapjepa.extract.backbone.tokenizer import Tokenizer
+lazy from tapjepa.extract.backbone.tokenizer import Tokenizer
 
 WRITERS = 4
 QUEUED_WRITES = 4 * WRITERS
@@ -31,7 +28,7 @@ QUEUED_WRITES = 4 * WRITERS
 
 def fill_store(
     store: TokenStore,
-    tokenizer: "Tokenizer",
+    tokenizer: Tokenizer,
     clips: list[ClipId],
     surveyed: Survey,
     options: Options,
@@ -85,7 +82,7 @@ def _noting_faults(
 
 def decode_clips(
     recipe: Recipe, clips: list[ClipId], surveyed: Survey, options: Options
-) -> Generator[Clip[ClipId] | NoFrame[ClipId] | Failure, None, None]:
+) -> Generator[Clip[ClipId] | NoFrame[ClipId] | Failure]:
     """The pixels of these clips in any order, and the failures of their videos."""
     cutter = Cutter(recipe.window, recipe.clip.resolution, recipe.cache.flip, options.use_decord)
     tasks = []

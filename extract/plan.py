@@ -22,6 +22,9 @@ from tapjepa.core.system.console import format_bytes, say
 from tapjepa.extract.backbone.architecture import Architecture
 from tapjepa.extract.backbone.cost import released_architecture
 
+# This imports torch, which planning with a released checkpoint does without.
+lazy from tapjepa.extract.backbone.checkpoints import open_checkpoint
+
 SMALLER_CACHES: tuple[dict[str, int], ...] = (
     {},
     {"cache.bits": 8},
@@ -64,8 +67,6 @@ def backbone_architecture(settings: BackboneSettings) -> Architecture:
     """The sizes of a backbone. A released checkpoint need not be downloaded for this."""
     if released := released_architecture(settings.checkpoint):
         return released
-    # This imports torch, which planning with a released checkpoint does without.
-    from tapjepa.extract.backbone.checkpoints import open_checkpoint
 
     checkpoint = open_checkpoint(settings.checkpoint)
     return Architecture.of(checkpoint, settings.heads, settings.predictor_heads)

@@ -31,6 +31,12 @@ from tapjepa.extract.survey import Survey, survey, with_video_ends
 from tapjepa.extract.video.sources.identity import is_hashed_whole
 from tapjepa.extract.video.sources.source import find_sources
 
+# The lazy imports need torch, which takes seconds. A refusal of the settings does not wait for it.
+lazy from tapjepa.core.nn.devices import choose_device
+lazy from tapjepa.extract.backbone.model import Backbone
+lazy from tapjepa.extract.backbone.precision import describe_arithmetic
+lazy from tapjepa.extract.backbone.tokenizer import Tokenizer
+
 METHOD = {"window": 1, "augmentation": 1}
 """Versions of the clip-making code. Raise one with any change to a draw's frames or pixels."""
 
@@ -63,11 +69,6 @@ def _extract_share(
     """Extract this process's share of the clips."""
     settings, is_first = request.recipe.backbone, Rank.in_job().number == 0
     plan = Plan.of(root, request, encoder_width(settings))
-    # torch takes seconds to import, and a refusal of the settings should not wait for that.
-    from tapjepa.core.nn.devices import choose_device
-    from tapjepa.extract.backbone.model import Backbone
-    from tapjepa.extract.backbone.precision import describe_arithmetic
-    from tapjepa.extract.backbone.tokenizer import Tokenizer
 
     device = choose_device(options.device)
     say(f"Extracting on {describe_arithmetic(settings, device)}.")

@@ -92,7 +92,7 @@ def _checked(frames: Any) -> Iterator[tuple[Fraction, Pixels]]:
     for frame in frames:
         try:
             seconds, values = frame
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise TapJepaError(
                 "Each frame must come with its time, as (seconds, pixels), and not as a "
                 f"{type(frame).__name__} alone."

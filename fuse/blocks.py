@@ -4,15 +4,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from tapjepa.core.system.processes import cores
 
 BLOCK_NUMBERS = 1 << 19
 MAX_THREADS = 8
 THREAD_NAME = "fusion"
-
-T = TypeVar("T")
 
 
 def in_blocks(work: Callable[[slice], None], rows: int, numbers_a_row: int) -> None:
@@ -24,7 +21,7 @@ def in_blocks(work: Callable[[slice], None], rows: int, numbers_a_row: int) -> N
         in_threads(work, (slice(start, start + size) for start in range(0, rows, size)))
 
 
-def in_threads(work: Callable[[T], None], items: Iterable[T]) -> None:
+def in_threads[T](work: Callable[[T], None], items: Iterable[T]) -> None:
     """Call `work` on every item, in threads, with only a few items queued at a time.
 
     NumPy releases the GIL, so the threads run side by side. A nested call starts no more threads.

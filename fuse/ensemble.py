@@ -109,7 +109,7 @@ class Ensemble:
             yield run, first + np.array(run.converged)
             first += run.replicas
 
-    def of_rows(self, rows: Ints) -> "Ensemble":
+    def of_rows(self, rows: Ints) -> Ensemble:
         """The same members, for only these rows."""
 
         def narrowed(run: Members) -> Members:

@@ -53,7 +53,7 @@ class Results:
         top = self.final if metric == "mt5r" else self.plain
         return hits_of(top, self.actions, among=1 if metric == "top1" else 5)
 
-    def figures(self, minus: "Results | None" = None) -> MetricFigures:
+    def figures(self, minus: Results | None = None) -> MetricFigures:
         """Every field's metrics; or their paired differences from `minus`, on the same rows."""
         videos, figures = self.actions.video_ids, MetricFigures()
         for metric in METRIC_NAMES:

@@ -26,7 +26,7 @@ HUGE_BYTES = max(40 * 10**9, 2 * psutil.virtual_memory().total)
 def assert_same_backbone(path, plain):
     ours, theirs = load(path), load(plain)
     assert ours.checkpoint.digest() == theirs.checkpoint.digest()
-    assert all(map(torch.equal, ours(FRAMES, [1, 0.3]), theirs(FRAMES, [1, 0.3])))
+    assert all(map(torch.equal, ours(FRAMES, [1, 0.3]), theirs(FRAMES, [1, 0.3]), strict=True))
 
 
 def resave(checkpoint, path, rename=str, **beside):

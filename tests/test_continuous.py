@@ -179,7 +179,7 @@ def test_nothing_that_scores_a_held_out_video_is_fitted_on_its_labels(turns, tmp
     ]
     colours.write_rows(path, header, wrong)
     cli(*toy.extract())
-    assert list(map(np.array_equal, said(turns), said(toy))) == [True, False]
+    assert list(map(np.array_equal, said(turns), said(toy), strict=True)) == [True, False]
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ import torch
 import tapjepa
 from tapjepa.core.nn.codec import decode, encode
 from tapjepa.core.store.layout import Layout
+from tapjepa.extract.backbone.catalogue import fetch
 from tapjepa.extract.video.augment import evaluation_pixels
 from tests.test_backbone import distance
 from tests.test_submission import assert_valid
@@ -44,7 +45,7 @@ def test_matches_transformers_on_the_real_weights(footage):
 
     frames, encoder, predictor = footage
     pixels = (frames / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    peer = VJEPA2Model.from_pretrained(VIT_L).eval()
+    peer = VJEPA2Model.from_pretrained(fetch(VIT_L)).eval()
     after_16 = []
     peer.encoder.layer[16].register_forward_pre_hook(lambda _, inputs: after_16.append(inputs[0]))
     observed = peer.encoder(

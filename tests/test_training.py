@@ -39,7 +39,9 @@ def assert_same_up_to_rounding(ours, theirs):
     assert files
     for name in files:
         if name.suffix == ".npy":
-            np.testing.assert_allclose(np.load(ours / name), np.load(theirs / name), atol=0.005)
+            # Scores are stored in fp16, where a rounding is a step of up to a 1,024th.
+            scores = np.load(ours / name), np.load(theirs / name)
+            np.testing.assert_allclose(*scores, rtol=2**-10, atol=0.005)
         else:
             weights = load_file(ours / name), load_file(theirs / name)
             torch.testing.assert_close(*weights, rtol=2e-3, atol=1e-3)

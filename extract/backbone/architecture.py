@@ -1,7 +1,7 @@
 """The sizes of a backbone, read from its weights."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from tapjepa.core.errors import TapJepaError
 from tapjepa.extract.backbone.catalogue import (
@@ -13,8 +13,7 @@ from tapjepa.extract.backbone.catalogue import (
 )
 
 # Planning uses these sizes, and should not wait for torch to be imported.
-if TYPE_CHECKING:
-    from tapjepa.extract.backbone.checkpoints import Checkpoint
+lazy from tapjepa.extract.backbone.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Architecture:
         return self.version_2_1 and not self.joins_taps
 
     @classmethod
-    def of(cls, checkpoint: "Checkpoint", heads: int | None, predictor_heads: int | None) -> Self:
+    def of(cls, checkpoint: Checkpoint, heads: int | None, predictor_heads: int | None) -> Self:
         """The sizes of a checkpoint's networks.
 
         The numbers of heads must be given if no config states them and the model is not a release.
@@ -78,7 +77,7 @@ class Architecture:
 
 
 def _stack(
-    checkpoint: "Checkpoint",
+    checkpoint: Checkpoint,
     blocks: str,
     released: dict[int, Size],
     least_depth: int,

@@ -5,6 +5,8 @@ import zipfile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+lazy import torch.hub
+
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.console import say
 from tapjepa.core.system.locks import locked
@@ -109,7 +111,6 @@ def fetch_probe(name_or_file: str) -> Path:
 
 
 def _fetch_from_meta(url: str, file_name: str, by_hand: str) -> Path:
-    import torch.hub
 
     path = Path(torch.hub.get_dir()) / "tapjepa" / file_name
     if path.exists():

@@ -87,14 +87,14 @@ class Backbone:
     @classmethod
     def open(
         cls, settings: BackboneSettings, device: str | torch.device, compiled: bool | None = None
-    ) -> "Backbone":
+    ) -> Backbone:
         """The backbone that these settings name, downloaded if need be."""
         chosen = choose_device(device)
         return cls(open_checkpoint(settings.checkpoint), settings, chosen, compiled)
 
     def with_settings(
         self, *, mask_token: int | None = None, rescale_positions: Rescale | None = None
-    ) -> "Backbone":
+    ) -> Backbone:
         """A backbone with another mask token or position setting, and the same loaded weights."""
         changes = {"mask_token": mask_token, "rescale_positions": rescale_positions}
         given = {name: value for name, value in changes.items() if value is not None}

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -51,9 +51,9 @@ class Tokenizer:
         The device works on one batch while the host collects the previous batch.
         """
         size = size or batch_clips(self.layout, self.backbone.device.type)
-        remaining, previous = iter(clips), None
-        while batch := list(islice(remaining, size)):
-            current = self._launch(batch, size)
+        previous = None
+        for batch in batched(clips, size, strict=False):
+            current = self._launch(list(batch), size)
             if previous:
                 yield from self._collect(previous)
             previous = current

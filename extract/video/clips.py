@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,8 @@ from tapjepa.extract.video.timeline import DamageFound, FrameReader, Heartbeat, 
 OPEN_CLIP_BYTES = 900_000_000
 """The most memory that unfinished clips may take in one pass."""
 
-Key = TypeVar("Key")
 
-
-class ClipSpec(NamedTuple, Generic[Key]):
+class ClipSpec[Key](NamedTuple):
     """The description of a clip to cut. `key` labels the result, and any message about it."""
 
     key: Key
@@ -34,7 +32,7 @@ class ClipSpec(NamedTuple, Generic[Key]):
     may_flip: bool = True
 
 
-class Clip(NamedTuple, Generic[Key]):
+class Clip[Key](NamedTuple):
     """A clip's pixels [frames, resolution, resolution, 3], and when each frame was first shown."""
 
     key: Key
@@ -45,7 +43,7 @@ class Clip(NamedTuple, Generic[Key]):
     """The age of the last frame if that is a stand-in, and otherwise 0."""
 
 
-class NoFrame(NamedTuple, Generic[Key]):
+class NoFrame[Key](NamedTuple):
     """What stands for a clip whose last instant precedes the video's first picture."""
 
     key: Key
@@ -80,7 +78,7 @@ class Cutter:
         return ClipSpec(clip, instants, self.resolution, seed, self.may_flip)
 
 
-def cut_clips(
+def cut_clips[Key](
     source: Source, specs: Sequence[ClipSpec[Key]], use_decord: bool, beat: Heartbeat
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """A decoding task that cuts these clips from a source, in any order.
@@ -113,7 +111,7 @@ def cut_clips(
         raise VideoError(first_few(faults, "; ", most=2))
 
 
-def cut_in_order(
+def cut_in_order[Key](
     reader: FrameReader, specs: Sequence[ClipSpec[Key]]
 ) -> Iterator[Clip[Key] | NoFrame[Key]]:
     """Cut clips whose times rise, and give them in that order. Stand-ins may be of any age."""
@@ -136,7 +134,7 @@ def cut_in_order(
                 yield clip
 
 
-def _within_memory(specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
+def _within_memory[Key](specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]) -> dict[int, Pick]:
     """The picks that fit in memory together. Other overlapping clips wait for another pass."""
     clip_bytes = max(len(spec.instants_ns) * spec.resolution**2 * 3 for spec in specs)
     most = max(1, OPEN_CLIP_BYTES // clip_bytes)
@@ -153,7 +151,7 @@ def _within_memory(specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]) -> di
     return chosen
 
 
-def _one_pass(
+def _one_pass[Key](
     reader: FrameReader, specs: Sequence[ClipSpec[Key]], picks: dict[int, Pick]
 ) -> Iterator[tuple[int, Clip[Key]]]:
     """Read the picked frames once, cropping each into its clips so that no full frame is kept."""
@@ -180,7 +178,7 @@ def _one_pass(
                 yield number, Clip(spec.key, pixels, times, pick.stand_ins, pick.blind_ns)
 
 
-def _augmentation(spec: ClipSpec[Key]) -> Augmentation | None:
+def _augmentation[Key](spec: ClipSpec[Key]) -> Augmentation | None:
     if spec.augmentation_seed is None:
         return None
     rng = np.random.default_rng(spec.augmentation_seed)

@@ -92,7 +92,7 @@ class Timeline:
             frames = usable[np.maximum(np.searchsorted(usable, frames, side="right") - 1, 0)]
             if int((self.ticks[due] - self.ticks[frames]).max()) * tick > oldest_seconds:
                 raise VideoError(f"is undecodable for a long stretch before {float(last):.3f} s")
-        blind_ns = instants_ns[-1] - self.frame_ns(frames[-1]) if lost[-1] else 0
+        blind_ns = instants_ns[-1] - self.frame_ns(int(frames[-1])) if lost[-1] else 0
         return Pick(frames.tolist(), int(lost.sum()), blind_ns)
 
     def mark_damaged(self, frames: Mask | int) -> DamageFound:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tapjepa.core.errors import TapJepaError, VideoError
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS, reuse_freed_memory
@@ -28,10 +28,8 @@ CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.
 """The signals that a decoder can bring upon itself."""
 FEWER_WORKERS = "Lower --workers or free some memory, and run this again."
 
-T = TypeVar("T")
 
-
-class Task(NamedTuple, Generic[T]):
+class Task[T](NamedTuple):
     """Work on one video. `run` is pickled, and yields its results in a worker."""
 
     video_id: str
@@ -64,14 +62,14 @@ class _Worker:
         )
         theirs.close()
 
-    def results(self, task: Task[T], timeout_seconds: float) -> Iterator[T | Failure]:
+    def results[T](self, task: Task[T], timeout_seconds: float) -> Iterator[T | Failure]:
         # A worker that has died is noticed on reading.
         with suppress(ConnectionError):
             self.pipe.send(task.run)
         while self.pipe.poll(timeout_seconds):
             try:
                 kind, value = self.pipe.recv()
-            except (EOFError, OSError):
+            except EOFError, OSError:
                 self._require_crash(task.video_id)
                 yield Failure(task.video_id, "crashed its decoder")
                 return
@@ -108,7 +106,7 @@ class _Worker:
         return self.process.poll() is None
 
 
-def run_tasks(
+def run_tasks[T](
     tasks: Sequence[Task[T]], workers: int, timeout_seconds: float = DECODE_TIMEOUT_SECONDS
 ) -> Iterator[T | Failure]:
     """Run tasks in worker processes, and yield their results as they come.

@@ -31,7 +31,7 @@ class Supervision(NamedTuple):
     sls_td: int
 
     @classmethod
-    def of(cls, trained_on_validation: bool) -> "Supervision":
+    def of(cls, trained_on_validation: bool) -> Supervision:
         """Our levels: public self-supervised pretraining, full labels, and the splits used."""
         return cls(3, 3, 4 if trained_on_validation else 3)
 

@@ -43,7 +43,7 @@ class Watched(NamedTuple):
     moments: Moments
     evidence: ByOutput
 
-    def take(self, rows: Ints) -> "Watched":
+    def take(self, rows: Ints) -> Watched:
         """These moments."""
         evidence = {output: some[rows] for output, some in self.evidence.items()}
         return Watched(self.moments.take(rows), evidence)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cache
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -17,8 +17,6 @@ FOLDS = 5
 STANDARD_ERRORS = 1.5
 NO_FOLD = -1
 """As the fold to leave out, this leaves out none."""
-
-Numbers = TypeVar("Numbers")
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class HeldOutFolds:
         return int(gains.argmax()) if gains.max() > 0 else None
 
 
-class CrossValidation(Generic[Numbers]):
+class CrossValidation[Numbers]:
     """Numbers fitted without each fold, and what they gain on rows that they were not fitted on.
 
     To decide for one fold whether fitting pays, the other folds are cross-validated among

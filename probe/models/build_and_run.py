@@ -228,7 +228,7 @@ class ProbeRunner:
             for some in records.split(clips_at_once):
                 if self.shape.shares_attention:
                     means = self.shared_means(probes, some)
-                    logits = list(map(self.logits_from_means, probes, means))
+                    logits = list(map(self.logits_from_means, probes, means, strict=True))
                 else:
                     tokens = self.tokens(some)
                     logits = [self.logits(probe, self.private_tokens(tokens)) for probe in probes]

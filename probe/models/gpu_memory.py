@@ -26,11 +26,11 @@ class MicroBatch(NamedTuple):
     clips: int
     recompute: bool = False
 
-    def at_most(self, clips: int) -> "MicroBatch":
+    def at_most(self, clips: int) -> MicroBatch:
         """This micro-batch, limited to `clips` clips but never below one."""
         return MicroBatch(max(1, min(self.clips, clips)), self.recompute)
 
-    def smaller(self) -> "MicroBatch":
+    def smaller(self) -> MicroBatch:
         """What to try after running out of memory."""
         if self == (1, True):
             raise TapJepaError(

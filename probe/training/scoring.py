@@ -52,7 +52,7 @@ class Scorer:
         self.origins = {part: run.origin_of(part) for part in clips}
 
     @classmethod
-    def alone(cls, run: Run, device: torch.device) -> "Scorer":
+    def alone(cls, run: Run, device: torch.device) -> Scorer:
         """A scorer for one process, outside any training."""
         store = run.store or TokenStore(run.work)
         runner = ProbeRunner(

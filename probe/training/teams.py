@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,8 +25,6 @@ POLL_SECONDS = 0.01
 FINISHED = [2**31]
 """The position of a process that holds no other back, since it is past every batch."""
 
-T = TypeVar("T")
-
 
 class Team(NamedTuple):
     """The processes that train the same replicas, and this one's place among them."""
@@ -38,7 +36,7 @@ class Team(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, rank: Rank, replicas: int) -> "Team":
+    def of(cls, rank: Rank, replicas: int) -> Team:
         """The team of a process. Teams are even in size, and made of neighbouring ranks.
 
         Neighbouring ranks are usually on one machine.
@@ -57,7 +55,7 @@ class Team(NamedTuple):
         """This team's share of the replicas."""
         return list(replicas[self.number :: self.teams])
 
-    def my_part(self, items: Sequence[T]) -> Sequence[T]:
+    def my_part[T](self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of a batch."""
         return items[self.place :: self.size]
 
@@ -66,14 +64,14 @@ class Team(NamedTuple):
         if self.size > 1:
             dist.all_reduce(tensor)
 
-    def from_leader(self, value: T) -> T:
+    def from_leader[T](self, value: T) -> T:
         """The leader's value."""
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values)
         return values[0]
 
-    def to_leader(self, value: T) -> list[T]:
+    def to_leader[T](self, value: T) -> list[T]:
         """Gather every member's value, in order. All but the leader get an empty list."""
         if self.size == 1:
             return [value]
@@ -146,7 +144,7 @@ class Pacer:
         """Let the others go on without this process."""
         self._messages.post(f"place/{self._messages.rank.number}", FINISHED)
 
-    def paced(self, stage: tuple[int, ...], batches: Iterable[T], first: int = 0) -> Iterator[T]:
+    def paced[T](self, stage: tuple[int, ...], batches: Iterable[T], first: int = 0) -> Iterator[T]:
         """Pass on the batches, each only when it is time to read it."""
         for number, batch in enumerate(batches, start=first):
             self.before_reading(stage, number)

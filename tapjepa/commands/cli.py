@@ -1,8 +1,9 @@
-"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+"""The command line. The commands' imports are lazy, so that `--help` answers at once."""
 
 import io
 import sys
 from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 
@@ -23,8 +24,6 @@ for commands in (cli_tokens, cli_runs, cli_predicting, cli_importing):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"tapjepa {version('tapjepa')}")
         raise typer.Exit
 

@@ -6,14 +6,20 @@ from typing import Annotated, Literal
 from typer import Argument, Option, Typer
 
 from tapjepa.commands import flags
+lazy from tapjepa.commands.convert.label_files import Reading
+lazy from tapjepa.commands.convert.rulstm import convert as convert_rulstm
+lazy from tapjepa.commands.convert.run import Naming, convert
+lazy from tapjepa.core.system.console import say
+lazy from tapjepa.inference.export.card import METAS_CAVEAT
+lazy from tapjepa.inference.export.meta_probes import import_probe
 
 app = Typer()
 
 NewAnnotations = Annotated[Path, Option("--out", metavar="DIR", help="The new annotations folder.")]
 
 
-@app.command()
-def convert(
+@app.command("convert")
+def convert_command(
     sources: Annotated[
         list[Path], Argument(metavar="SOURCE...", help="Label files, or a folder of them.")
     ],
@@ -54,27 +60,22 @@ def convert(
     ] = None,
 ) -> None:
     """Write train.csv from tables of actions, or from a label for each frame."""
-    from tapjepa.commands.convert.label_files import Reading
-    from tapjepa.commands.convert.run import Naming, convert
-
     reading = Reading.of(columns or (), unit, fps, first_frame, background or ["background"])
     print(convert(sources, out, reading, Naming.of(participant, rename), validation or ()))
 
 
-@app.command()
-def convert_rulstm(
+@app.command("convert-rulstm")
+def convert_rulstm_command(
     folder: Annotated[Path, Argument(help="RULSTM's data/ek55 or data/egtea.")],
     out: NewAnnotations,
     split: Annotated[int, Option(min=1, help="Which of EGTEA's splits.")] = 1,
 ) -> None:
     """Turn RULSTM's lists for EK-55 or EGTEA Gaze+ into plain csv files."""
-    from tapjepa.commands.convert.rulstm import convert
-
-    print(convert(folder, out, split))
+    print(convert_rulstm(folder, out, split))
 
 
-@app.command()
-def import_probe(
+@app.command("import-probe")
+def import_probe_command(
     probe: Annotated[
         str, Argument(metavar="NAME_OR_FILE", help="ek100-vitl-256, ek100-vitg-384 or a .pt file.")
     ],
@@ -85,10 +86,6 @@ def import_probe(
     sets: flags.Sets = None,
 ) -> None:
     """Turn one of Meta's trained EK-100 probes into a model that `predict --model` reads."""
-    from tapjepa.core.system.console import say
-    from tapjepa.inference.export.card import METAS_CAVEAT
-    from tapjepa.inference.export.meta_probes import import_probe
-
     import_probe(probe, annotations, out, sets or ())
     say(METAS_CAVEAT)
     print(f"Model: {out}")

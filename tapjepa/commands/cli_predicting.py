@@ -13,12 +13,21 @@ from tapjepa.commands.cli_runs import open_fusion
 from tapjepa.commands.flags import WORK, only_one
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS
+lazy from tapjepa.commands import printing
+lazy from tapjepa.core.store.runs import parse_replicas
+lazy from tapjepa.core.system.console import say
+lazy from tapjepa.extract.plan import choose_recipe
+lazy from tapjepa.inference.backbone_check import check_backbone
+lazy from tapjepa.inference.export.run import export
+lazy from tapjepa.inference.model import is_stream, load_model
+lazy from tapjepa.inference.predict import Drawings
+lazy from tapjepa.inference.times import times_of
 
 app = Typer()
 
 
-@app.command()
-def predict(
+@app.command("predict")
+def predict_command(
     video: Annotated[str, Argument(help="A video, a folder or tar of frames, or - for a pipe.")],
     at: flags.At = None,
     every: Annotated[float | None, Option(metavar="SECONDS", help="Predict this often.")] = None,
@@ -61,11 +70,6 @@ def predict(
         raise TapJepaError("--run goes with --work. An exported model has its runs in it.")
     if video != "-" and not Path(video).exists():
         raise TapJepaError(f"{video} does not exist.")
-    from tapjepa.commands import printing
-    from tapjepa.core.system.console import say
-    from tapjepa.inference.model import is_stream, load_model
-    from tapjepa.inference.predict import Drawings
-    from tapjepa.inference.times import times_of
 
     # Unbuffered, because Python aborts at its exit if a thread is waiting in a buffered read.
     source = sys.stdin.buffer.raw if video == "-" else video  # type: ignore[union-attr]
@@ -91,8 +95,8 @@ def predict(
             print(text, end="", flush=True)
 
 
-@app.command()
-def export(
+@app.command("export")
+def export_command(
     out: Annotated[Path, Option(metavar="DIR", help="The model's folder.")],
     work: flags.WorkFolder = WORK,
     runs: flags.Runs = None,
@@ -105,9 +109,6 @@ def export(
     device: flags.Device = "auto",
 ) -> None:
     """Write runs as one folder that `predict --model` reads."""
-    from tapjepa.core.store.runs import parse_replicas
-    from tapjepa.inference.export.run import export
-
     fusion = open_fusion(work, runs, saved, sets)
     most = max(run.recipe.probe.replicas for run in fusion.runs)
     kept = parse_replicas(replicas, most) if replicas else None
@@ -116,8 +117,8 @@ def export(
     print(f"Model: {out}")
 
 
-@app.command()
-def check_backbone(
+@app.command("check-backbone")
+def check_backbone_command(
     video: Path,
     at: flags.At = None,
     recipe: flags.RecipeName = None,
@@ -125,7 +126,4 @@ def check_backbone(
     device: flags.Device = "auto",
 ) -> None:
     """Measure the predictor's error against the real future, for each of its settings."""
-    from tapjepa.extract.plan import choose_recipe
-    from tapjepa.inference.backbone_check import check_backbone
-
     print(check_backbone(video, at or (), choose_recipe(recipe, None, sets or ()), device))

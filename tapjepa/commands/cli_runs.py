@@ -1,7 +1,7 @@
 """The commands that train runs, fuse them and judge them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -9,15 +9,26 @@ from tapjepa.commands import flags
 from tapjepa.commands.flags import WORK, a_number, only_one
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.processes import CACHE_GB
-
-if TYPE_CHECKING:
-    from tapjepa.fuse.fusion import Fusion
+lazy from tapjepa.commands.compare import confusion as confusion_tables
+lazy from tapjepa.commands.compare import continuous as continuous_tables
+lazy from tapjepa.commands.compare import tables as run_tables
+lazy from tapjepa.commands.compare.runs import compare
+lazy from tapjepa.commands.formats import as_json_text
+lazy from tapjepa.core.store.runs import Run, find_runs, fold_folders, open_folds, open_runs
+lazy from tapjepa.core.store.work import Work
+lazy from tapjepa.fuse.challenge.added_runs import add_run
+lazy from tapjepa.fuse.challenge.submission import default_rows, fusion_settings, write_submission
+lazy from tapjepa.fuse.figures.any_file import evaluate, figures_as_json, figures_as_text
+lazy from tapjepa.fuse.figures.summary import Summary
+lazy from tapjepa.fuse.fusion import Fusion
+lazy from tapjepa.probe.training.run import Options, train_probes
+lazy from tapjepa.report.page import fusion_so_far, write_report, write_results_report
 
 app = Typer()
 
 
-@app.command()
-def train_probes(
+@app.command("train-probes")
+def train_probes_command(
     work: flags.WorkFolder = WORK,
     run: flags.OneRun = None,
     recipe: Annotated[
@@ -37,19 +48,16 @@ def train_probes(
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to TensorBoard.")] = False,
 ) -> None:
     """Train the probes on the stored tokens. Resumes."""
-    from tapjepa.core.store.work import Work
-
     name = only_one(run, "--run") or "default"
     opened = Work.borrow(work, store) if store else Work.open(work)
-    from tapjepa.probe.training.run import Options, train_probes
 
     train_probes(
         opened, name, sets or (), Options(device, replicas, compiled, cache_gb, tensorboard, recipe)
     )
 
 
-@app.command()
-def add_run(
+@app.command("add-run")
+def add_run_command(
     name: str,
     validation: Annotated[list[Path], Option(metavar="FILE", help="A challenge file or an .npz.")],
     scores: Annotated[Literal["logits", "probabilities"], Option(help="What the files hold.")],
@@ -60,9 +68,6 @@ def add_run(
     work: flags.WorkFolder = WORK,
 ) -> None:
     """Make a run of another model's scores, to compare and fuse it like any other."""
-    from tapjepa.core.store.work import Work
-    from tapjepa.fuse.challenge.added_runs import add_run
-
     only_one(validation, "--validation")
     run = add_run(Work.open(work), name, validation[0], only_one(test, "--test"), scores, balanced)
     if not balanced:
@@ -70,8 +75,8 @@ def add_run(
     print(f"Run: {run.folder}")
 
 
-@app.command()
-def submission(
+@app.command("submission")
+def submission_command(
     work: flags.WorkFolder = WORK,
     runs: flags.Runs = None,
     sets: flags.Sets = None,
@@ -82,9 +87,6 @@ def submission(
     out: Annotated[Path | None, Option(metavar="FILE.zip", help="By default in the run.")] = None,
 ) -> None:
     """Fuse the scores and write the challenge file."""
-    from tapjepa.fuse.challenge.submission import default_rows, write_submission
-    from tapjepa.fuse.figures.summary import Summary
-
     fusion = open_fusion(work, runs, saved, sets)
     rows = split or default_rows(fusion)
     names = ["submission" if rows == "test" else rows, *(run.name for run in fusion.runs[1:])]
@@ -93,8 +95,8 @@ def submission(
     print(f"{Summary(fusion)}\nSubmission: {out}")
 
 
-@app.command()
-def compare(
+@app.command("compare")
+def compare_command(
     runs: Annotated[
         list[str] | None, Argument(help="Names or folders. By default, every finished run.")
     ] = None,
@@ -118,11 +120,6 @@ def compare(
     as_latex: Annotated[bool, Option("--latex", help="Print a LaTeX table.")] = False,
 ) -> None:
     """Print a table of runs: the settings that differ, top-1, top-5 and MT5R."""
-    from tapjepa.commands.compare import confusion as confusion_tables
-    from tapjepa.commands.compare import continuous as continuous_tables
-    from tapjepa.commands.compare import tables as run_tables
-    from tapjepa.commands.compare.runs import compare
-
     if as_json + as_csv + as_latex > 1:
         raise TapJepaError("Give one of --json, --csv and --latex.")
     if confusion and by != "run":
@@ -140,8 +137,8 @@ def compare(
     print(write(matrices if confusion else comparison))
 
 
-@app.command()
-def evaluate(
+@app.command("evaluate")
+def evaluate_command(
     file: Annotated[Path, Argument(help="Any tool's validation JSON or zip.")],
     annotations: flags.AnnotationsFolder,
     against: Annotated[list[Path] | None, Option(metavar="FILE", help="Compare with this.")] = None,
@@ -151,9 +148,6 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     """Print a file's MT5R: overall, on unseen participants and on tail classes."""
-    from tapjepa.commands.formats import as_json_text
-    from tapjepa.fuse.figures.any_file import evaluate, figures_as_json, figures_as_text
-
     figures, difference = evaluate(file, annotations, only_one(against, "--against"), split)
     if as_json:
         paired = {"difference": figures_as_json(difference)} if difference else {}
@@ -164,8 +158,8 @@ def evaluate(
         print(f"\n{figures_as_text('Paired difference', difference)}")
 
 
-@app.command()
-def report(
+@app.command("report")
+def report_command(
     work: flags.WorkFolder = WORK,
     run: flags.OneRun = None,
     sets: flags.Sets = None,
@@ -174,11 +168,6 @@ def report(
     out: Annotated[Path | None, Option(metavar="FILE.html", help="By default in the run.")] = None,
 ) -> None:
     """Write one HTML page about a run, finished or not."""
-    from tapjepa.commands.compare.runs import compare
-    from tapjepa.core.store.runs import Run, find_runs, fold_folders, open_folds
-    from tapjepa.fuse.challenge.submission import fusion_settings
-    from tapjepa.report.page import fusion_so_far, write_report, write_results_report
-
     name = only_one(run, "--run") or "default"
     ((home, folder),) = find_runs(work, [name])
     out = out or folder / "report.html"
@@ -203,11 +192,7 @@ def report(
 
 def open_fusion(
     root: Path, names: list[str] | None, saved: list[Path] | None, sets: list[str] | None
-) -> "Fusion":
+) -> Fusion:
     """The runs that `--run` names, under the settings of `--fusion` and `--set`."""
-    from tapjepa.core.store.runs import open_runs
-    from tapjepa.fuse.challenge.submission import fusion_settings
-    from tapjepa.fuse.fusion import Fusion
-
     runs = open_runs(root, names or ["default"])
     return Fusion(runs, fusion_settings(runs, only_one(saved, "--fusion"), sets or ()))

@@ -1,7 +1,7 @@
 """The commands that make and keep a token store."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option, Typer, confirm
 
@@ -15,31 +15,41 @@ from tapjepa.core.system.processes import (
     DECODE_TIMEOUT_SECONDS,
     Rank,
 )
-
-if TYPE_CHECKING:
-    from tapjepa.commands.check.job_cost import Rates
-    from tapjepa.core.data.annotations import Annotations
-    from tapjepa.core.store.request import Request
+lazy from tapjepa.commands import pilot
+lazy from tapjepa.commands import prune as pruning
+lazy from tapjepa.commands.check.estimates import Machine
+lazy from tapjepa.commands.check.job_cost import Rates
+lazy from tapjepa.commands.check.run import check
+lazy from tapjepa.commands.compact import compact
+lazy from tapjepa.commands.formats import as_json_text
+lazy from tapjepa.commands.status import status_of, status_text
+lazy from tapjepa.commands.verify import verify
+lazy from tapjepa.core.data.annotations import Annotations
+lazy from tapjepa.core.data.folder import read_annotations
+lazy from tapjepa.core.data.names import id_meant
+lazy from tapjepa.core.store.request import Request
+lazy from tapjepa.demo.run import demo
+lazy from tapjepa.extract.options import Options
+lazy from tapjepa.extract.plan import choose_recipe
+lazy from tapjepa.extract.run import extract
 
 PILOT_ACTIONS = 1000
 
 app = Typer()
 
 
-@app.command()
-def demo(
+@app.command("demo")
+def demo_command(
     out: Annotated[Path, Option(metavar="DIR", help="Where to put everything.")] = Path("demo"),
     sets: flags.Sets = None,
     device: flags.Device = "auto",
 ) -> None:
     """Run the whole pipeline on a small rendered dataset."""
-    from tapjepa.demo.run import demo
-
     demo(out, sets or (), device)
 
 
-@app.command()
-def check(
+@app.command("check")
+def check_command(
     annotations: flags.AnnotationsFolder,
     data: flags.Data = None,
     work: Annotated[Path | None, Option(metavar="DIR", help="Plan what this one lacks.")] = None,
@@ -63,18 +73,14 @@ def check(
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Plan the disk, hours and GPU memory of a job. With --data, check the videos too."""
-    from tapjepa.commands.check.estimates import Machine
-    from tapjepa.commands.check.run import check
-    from tapjepa.extract.options import Options
-
     root, options = work or Path.cwd(), Options(device, workers, compiled, timeout_seconds=timeout)
     request = _request(root, annotations, recipe, sets, skip)
     machine = Machine(_rates(cores, tflops, decoding_speed, disk_gbps), disk_gb, gpu_gb)
     check(root, request, data or [], machine, options, timed)
 
 
-@app.command()
-def pilot(
+@app.command("pilot")
+def pilot_command(
     data: flags.Data,
     annotations: flags.AnnotationsFolder,
     recipe: flags.RecipeName = None,
@@ -94,9 +100,6 @@ def pilot(
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Measure on a sample which depth, bits and resolution suit your video."""
-    from tapjepa.commands import pilot
-    from tapjepa.extract.options import Options
-
     request = _request(None, annotations, recipe, sets, skip)
     options = Options(device, workers, compiled, timeout_seconds=timeout)
     rates = _rates(cores, tflops, decoding_speed, disk_gbps)
@@ -104,8 +107,8 @@ def pilot(
     print(pilot.as_json(report) if as_json else pilot.as_text(report))
 
 
-@app.command()
-def extract(
+@app.command("extract")
+def extract_command(
     data: flags.Data,
     annotations: flags.AnnotationsFolder,
     work: flags.WorkFolder = WORK,
@@ -132,56 +135,43 @@ def extract(
     timeout: flags.DecodeTimeout = DECODE_TIMEOUT_SECONDS,
 ) -> None:
     """Run the backbone over every clip and store its tokens. Resumes."""
-    from tapjepa.extract.options import Options
-    from tapjepa.extract.run import extract
-
     part, request = Rank.parse(shard), _request(work, annotations, recipe, sets, skip)
     redone = _videos_meant(redo, request.annotations)
     options = Options(device, workers, compiled, use_decord, timeout, part, present, redone)
     extract(work, request, data or [], options)
     if prune and Rank.in_job().number == 0:
-        from tapjepa.commands import prune as pruning
-
         pruning.prune(work, lambda question: yes or confirm(question, err=True))
 
 
-@app.command()
-def verify(
+@app.command("verify")
+def verify_command(
     work: flags.WorkFolder = WORK,
     redo_stand_ins: Annotated[
         bool, Option("--redo-stand-ins", help="Also remove the clips that have stand-in frames.")
     ] = False,
 ) -> None:
     """Check every clip and run, mend what can be mended, and mark the rest for repair."""
-    from tapjepa.commands.verify import verify
-
     verify(work, redo_stand_ins)
 
 
-@app.command()
-def compact(
+@app.command("compact")
+def compact_command(
     out: Annotated[Path, Option(metavar="DIR", help="The new work folder.")],
     work: flags.WorkFolder = WORK,
     sets: flags.Sets = None,
 ) -> None:
     """Derive a smaller store without the backbone. Resumes."""
-    from tapjepa.commands.compact import compact
-
     compact(work, out, sets or ())
 
 
-@app.command()
-def status(work: flags.WorkFolder = WORK, as_json: flags.Json = False) -> None:
+@app.command("status")
+def status_command(work: flags.WorkFolder = WORK, as_json: flags.Json = False) -> None:
     """Show how far the store and every run have come."""
-    from tapjepa.commands.formats import as_json_text
-    from tapjepa.commands.status import status_of, status_text
-
     found = status_of(work)
     print(as_json_text(found) if as_json else status_text(found))
 
 
-def _rates(cores: int | None, tflops: float, decoding_speed: float, disk_gbps: float) -> "Rates":
-    from tapjepa.commands.check.job_cost import Rates
+def _rates(cores: int | None, tflops: float, decoding_speed: float, disk_gbps: float) -> Rates:
 
     memory = processes.memory_bytes()
     return Rates(cores or processes.cores(), memory, tflops, decoding_speed, disk_gbps)
@@ -193,17 +183,13 @@ def _request(
     recipe: str | None,
     sets: list[str] | None,
     skip: list[str] | None,
-) -> "Request":
-    from tapjepa.core.data.folder import read_annotations
-    from tapjepa.core.store.request import Request
-    from tapjepa.extract.plan import choose_recipe
+) -> Request:
 
     chosen = choose_recipe(recipe, root, sets or ())
     read = read_annotations(annotations)
     return Request(chosen, read, _videos_meant(skip, read))
 
 
-def _videos_meant(names: list[str] | None, annotations: "Annotations") -> frozenset[str]:
-    from tapjepa.core.data.names import id_meant
+def _videos_meant(names: list[str] | None, annotations: Annotations) -> frozenset[str]:
 
     return frozenset(id_meant(name, annotations.video_ids) for name in names or ())

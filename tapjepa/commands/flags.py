@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from typer import BadParameter, Option
 
@@ -10,10 +10,8 @@ from tapjepa.core.errors import TapJepaError
 
 WORK = Path("work")
 
-T = TypeVar("T")
 
-
-def only_one(values: list[T] | None, flag: str) -> T | None:
+def only_one[T](values: list[T] | None, flag: str) -> T | None:
     """The one value of a flag. Repeats are refused, since the parser would keep just the last."""
     if values and len(set(values)) > 1:
         raise TapJepaError(f"This command takes one {flag}, and was given {len(values)}.")

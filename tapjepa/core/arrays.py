@@ -6,13 +6,14 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
+# The decoding workers import this module, and start faster without pydantic.
+lazy from pydantic_core import core_schema
+
 
 class _StoredAsList:
     """Tells pydantic to read and write an array of integers as a JSON list."""
 
     def __get_pydantic_core_schema__(self, *_: Any) -> Any:
-        # The decoding workers import this module, and start faster without pydantic.
-        from pydantic_core import core_schema
 
         return core_schema.no_info_after_validator_function(
             partial(np.array, dtype=np.int64),

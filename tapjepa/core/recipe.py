@@ -313,7 +313,7 @@ class Recipe(Section, frozen=True):
             for key, value in table.items()
         }
 
-    def updated(self, settings: Mapping[str, Any]) -> "Recipe":
+    def updated(self, settings: Mapping[str, Any]) -> Recipe:
         """A validated copy with new values under dotted keys."""
         tables, known = self.model_dump(), self.flat()
         for dotted, value in settings.items():
@@ -335,7 +335,7 @@ class Recipe(Section, frozen=True):
             cause = fault["msg"].removeprefix("Value error, ")
             raise TapJepaError(f"Bad setting{given}: {cause}.") from None
 
-    def with_sets(self, assignments: Iterable[str]) -> "Recipe":
+    def with_sets(self, assignments: Iterable[str]) -> Recipe:
         """A copy with `--set KEY=VALUE` assignments applied."""
         return self.updated(parse_sets(assignments))
 

@@ -58,7 +58,7 @@ def render_dataset(folder: Path, videos: Mapping[Split, int] = DEMO_VIDEOS) -> N
         progress("Rendering", len(everything), "video") as bar,
     ):
         for _ in threads.map(
-            write_video, paths, map(kitchen_frames, everything, everything.values())
+            write_video, paths, map(kitchen_frames, everything, everything.values(), strict=True)
         ):
             bar.update()
     _write_plain_sample(folder / "plain", labels)

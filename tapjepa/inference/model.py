@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
-from itertools import islice
+from itertools import batched, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -215,7 +215,7 @@ class Model:
     ) -> Iterator[tuple[int, Prediction]]:
         """Answer clips in batches, so that probes that do not fit in memory are read less often."""
         size = 1 if self._probes.all_fit else CLIPS_FOR_EACH_RELOAD
-        while batch := list(islice(clips, size)):
+        for batch in batched(clips, size, strict=False):
             yield from session.answers(batch)
 
     def _footage(self, path: Path, fps: float | None) -> Footage:

@@ -14,6 +14,14 @@ from tapjepa.inference.answers import Prediction
 from tapjepa.inference.model import MAX_TIMES, Model, Video, load_model
 from tapjepa.inference.times import Times, times_of
 
+# matplotlib takes half a second to import.
+lazy from tapjepa.inference.drawing.overlay import write_overlay
+lazy from tapjepa.inference.drawing.picture import (
+    draw_predictions,
+    draw_timeline,
+    note_missing_letters,
+)
+
 PICTURED = 8
 PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 
@@ -75,7 +83,7 @@ class Drawings:
 
     def answers(
         self, model: Model, at: float | Sequence[float], times: Times | None, **how: Any
-    ) -> Generator[Prediction, None, None]:
+    ) -> Generator[Prediction]:
         """The model's answers. The pictures are drawn after the last, or on an interruption."""
         pixels: dict[int, Pixels] = {}
 
@@ -95,19 +103,10 @@ class Drawings:
         finally:
             self._draw(kept, pixels)
         if self._overlay and isinstance(self._video, str | Path):
-            from tapjepa.inference.drawing.overlay import write_overlay
-
             write_overlay(Path(self._video), kept, model.gap_seconds, times, self._overlay)
 
     def _draw(self, kept: list[Prediction], pixels: dict[int, Pixels]) -> None:
         if kept and (self._picture or self._timeline or self._overlay):
-            # matplotlib takes half a second to import.
-            from tapjepa.inference.drawing.picture import (
-                draw_predictions,
-                draw_timeline,
-                note_missing_letters,
-            )
-
             note_missing_letters(kept)
             if self._picture:
                 frames = [pixels[row] for row in sorted(pixels)]

@@ -3,12 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class _Reader(Generic[T]):
+class _Reader[T]:
     """Hands a source's items to `offer`, which is called with `changed` held."""
 
     def __init__(self, items: Iterable[T], offer: Callable[[T], None]) -> None:
@@ -33,7 +30,7 @@ class _Reader(Generic[T]):
                 self.is_over = True
                 self.changed.notify_all()
 
-    def drain(self, waiting: deque[T]) -> Generator[list[T], None, None]:
+    def drain(self, waiting: deque[T]) -> Generator[list[T]]:
         """Yield the waiting items whenever there are any; then raise any error of the source."""
         self.thread.start()
         try:
@@ -54,7 +51,7 @@ class _Reader(Generic[T]):
             raise self.error
 
 
-def read_ahead(items: Iterable[T], most: int) -> Generator[T, None, None]:
+def read_ahead[T](items: Iterable[T], most: int) -> Generator[T]:
     """Pass on the items of a finite source, while a thread reads up to `most` items ahead."""
     waiting: deque[T] = deque()
 
@@ -73,9 +70,9 @@ def read_ahead(items: Iterable[T], most: int) -> Generator[T, None, None]:
         reader.thread.join()
 
 
-def only_latest(
+def only_latest[T](
     items: Iterable[T], kind_of: Callable[[T], Hashable], skipped: Callable[[T], None]
-) -> Generator[T, None, None]:
+) -> Generator[T]:
     """Pass on a source's items without ever holding it up.
 
     Of the items that wait, only the latest of each kind is kept. The others go to `skipped`.

@@ -36,7 +36,7 @@ class Clock:
         self.step = 0
         """The latest distance between two frames."""
 
-    def see(self, packet: "av.Packet[VideoStream]") -> None:
+    def see(self, packet: av.Packet[VideoStream]) -> None:
         """Take note of a packet, before it is decoded."""
         if self._has_no_display_times:
             packet.pts = packet.dts

@@ -51,7 +51,7 @@ class Video(NamedTuple):
         """How many pixels a frame has, by the header."""
         return self.stream.codec_context.width * self.stream.codec_context.height
 
-    def packets(self, of_every_stream: bool = False) -> Iterator["av.Packet[Any]"]:
+    def packets(self, of_every_stream: bool = False) -> Iterator[av.Packet[Any]]:
         """The picture's packets, or every stream's, from the container's current position."""
         packets = self.container.demux() if of_every_stream else self.container.demux(self.stream)
         # PyAV raises this after the last packet if a stream turned up late, as in broadcasts.

@@ -43,7 +43,7 @@ class Decoder:
         stated = as_fraction(stream.sample_aspect_ratio)
         self._overruling_shape = stated if stated != as_fraction(context.sample_aspect_ratio) else 0
 
-    def decode(self, packet: "av.Packet[VideoStream]", number: int) -> list[Decoded]:
+    def decode(self, packet: av.Packet[VideoStream], number: int) -> list[Decoded]:
         """Decode a packet, and return the frames that come out. They may be earlier packets'."""
         packet.opaque = tag = _PacketTag(number)
         frames = self._send(packet)
@@ -67,7 +67,7 @@ class Decoder:
             with suppress(Undecodable):
                 self._send(av.Packet(header))
 
-    def _send(self, packet: "av.Packet[Any] | None") -> list[VideoFrame]:
+    def _send(self, packet: av.Packet[Any] | None) -> list[VideoFrame]:
         try:
             return self._context.decode(packet)
         except av.error.MemoryError:

@@ -99,7 +99,7 @@ def _to_bt709(primaries: int) -> NDArray[np.float32]:
 def _displayed(signal: NDArray[Any], curve: int) -> Light:
     """The light [3, pixels] that a reference display gives, by ITU-R BT.2100."""
     if curve == ColorTrc.SMPTE2084:
-        return _pq_table().take(signal)
+        return np.asarray(_pq_table().take(signal))
     scene = _hlg_table().take(signal)
     gain = HLG_PEAK_NITS / WHITE_NITS * (BT2020_LUMINANCE @ scene) ** 0.2
     return np.asarray(scene * gain, np.float32)

@@ -96,7 +96,7 @@ class Playback:
                     damage.add_fault(number)
         yield from decoder.drain()
 
-    def _is_indexed_as_keyframe(self, packet: "av.Packet[VideoStream]") -> bool:
+    def _is_indexed_as_keyframe(self, packet: av.Packet[VideoStream]) -> bool:
         """Whether the index calls the first packet a keyframe.
 
         Damage can cost a packet its flag, and the index tells such damage from a cut.
@@ -109,5 +109,5 @@ class Playback:
         )
 
 
-def _is_shown_before(packet: "av.Packet[VideoStream]", other: "av.Packet[VideoStream]") -> bool:
+def _is_shown_before(packet: av.Packet[VideoStream], other: av.Packet[VideoStream]) -> bool:
     return packet.pts is not None and other.pts is not None and packet.pts < other.pts

@@ -48,7 +48,7 @@ class StreamFrame(NamedTuple):
 
 def stream_frames(
     source: Path | BinaryIO, watchdog: Watchdog | None = None
-) -> Generator[StreamFrame, None, None]:
+) -> Generator[StreamFrame]:
     """Decode a file or a stream from its start, reading no further than each frame needs.
 
     Times never go back. If two frames have the same time, the later frame is shown.

@@ -5,14 +5,11 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TypeVar
 
 from tapjepa.core.errors import VideoError
 from tapjepa.core.system.processes import DECODE_TIMEOUT_SECONDS
 
 POLL_SECONDS = 0.1
-
-T = TypeVar("T")
 
 
 class Watchdog:
@@ -38,7 +35,7 @@ class Watchdog:
         finally:
             self._silent_seconds = 0.0
 
-    def call(self, step: Callable[[], T]) -> T:
+    def call[T](self, step: Callable[[], T]) -> T:
         """Run one step in a thread, and return its result."""
         outcome: Future[T] = Future()
 
@@ -62,7 +59,7 @@ class Watchdog:
             self._is_abandoned = not outcome.done()
         raise VideoError(f"hung its decoder for {self._timeout_seconds:g} s")
 
-    def each(self, items: Iterator[T]) -> Iterator[T]:
+    def each[T](self, items: Iterator[T]) -> Iterator[T]:
         """Pass on an iterator's items, fetching each as a step, and only once it is asked for."""
         while (item := self.call(lambda: next(items, None))) is not None:
             yield item

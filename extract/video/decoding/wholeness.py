@@ -126,7 +126,7 @@ class _Recordings:
         self._spans: list[tuple[int, int]] = []
         self._last_dts: int | None = None
 
-    def add(self, packet: "av.Packet[Any]") -> None:
+    def add(self, packet: av.Packet[Any]) -> None:
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is None:
             # MPEG-PS stamps only some packets. The others follow on.

@@ -69,7 +69,7 @@ class ImageReader:
                 content = os.pread(file.fileno(), min(length, size, MAX_IMAGE_BYTES), offset)
             try:
                 image = _decode(content)
-            except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+            except OSError, SyntaxError, ValueError, Image.DecompressionBombError:
                 raise self.timeline.mark_damaged(frame) from None
             yield image
 

@@ -58,7 +58,7 @@ class SeekingReader:
             runs.append((entry, packet))
         return runs
 
-    def _intact(self, run: Ints, decoder: Decoder, cursor: "_Cursor") -> Iterator[Decoded]:
+    def _intact(self, run: Ints, decoder: Decoder, cursor: _Cursor) -> Iterator[Decoded]:
         """A run's frames, each held back until every frame that it may refer to proves intact."""
         visible = run[self._is_shown[run]]
         due = visible[np.argsort(self.packets.pts[visible])]
@@ -78,7 +78,7 @@ class SeekingReader:
         if done < len(due):
             raise self._damage(int(due[done]))
 
-    def _decode(self, run: Ints, decoder: Decoder, cursor: "_Cursor") -> Iterator[Decoded]:
+    def _decode(self, run: Ints, decoder: Decoder, cursor: _Cursor) -> Iterator[Decoded]:
         for number in run.tolist():
             try:
                 yield from decoder.decode(cursor.packet(number), number)
@@ -97,7 +97,7 @@ class _Cursor:
         self._video, self._packets, self._beat = video, packets, beat
         self._upcoming, self._position = video.packets(), 0
 
-    def packet(self, number: int) -> "av.Packet[VideoStream]":
+    def packet(self, number: int) -> av.Packet[VideoStream]:
         pts, entries = self._packets.pts, self._packets.entries
         if number - self._position > SEEK_OVER_PACKETS:
             # A container may seek to the keyframe after its target, so aim one entry earlier.

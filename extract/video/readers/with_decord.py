@@ -80,7 +80,7 @@ class DecordReader:
                         return
                 while decoded:
                     yield Image.fromarray(decoded.pop(0).asnumpy())
-        except (decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError):
+        except decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError:
             return
 
     def _bursts(self, frames: Sequence[int], most: int) -> Iterator[list[int]]:

@@ -15,6 +15,13 @@ from tapjepa.extract.options import Options
 from tapjepa.extract.plan import Plan, clip_bytes
 from tapjepa.extract.survey import Survey
 from tapjepa.extract.video.clips import Clip
+lazy from tapjepa.core.nn.devices import choose_device
+lazy from tapjepa.extract.backbone.model import Backbone
+lazy from tapjepa.extract.backbone.precision import describe_arithmetic
+lazy from tapjepa.extract.backbone.tokenizer import Tokenizer, clips_per_second
+lazy from tapjepa.probe.models.build_and_run import ProbeRunner
+lazy from tapjepa.probe.models.shape import ProbeShape
+lazy from tapjepa.probe.training.timing import clip_seconds
 
 SAMPLE_CLIPS = 16
 
@@ -108,9 +115,6 @@ def timed_lines(
 
 
 def _timed_extraction(plan: Plan, surveyed: Survey, options: Options) -> tuple[str, Stage]:
-    from tapjepa.extract.backbone.model import Backbone
-    from tapjepa.extract.backbone.precision import describe_arithmetic
-    from tapjepa.extract.backbone.tokenizer import Tokenizer, clips_per_second
 
     recipe = plan.request.recipe
     backbone = Backbone.open(recipe.backbone, options.device, options.compiled)
@@ -131,10 +135,6 @@ def _timed_extraction(plan: Plan, surveyed: Survey, options: Options) -> tuple[s
 
 
 def _timed_training(cost: JobCost, options: Options) -> tuple[str, Stage]:
-    from tapjepa.core.nn.devices import choose_device
-    from tapjepa.probe.models.build_and_run import ProbeRunner
-    from tapjepa.probe.models.shape import ProbeShape
-    from tapjepa.probe.training.timing import clip_seconds
 
     shape = ProbeShape(cost.recipe, cost.shape.stored, cost.shape.classes)
     runner = ProbeRunner(shape, choose_device(options.device))

@@ -240,7 +240,7 @@ def _spans_of_actions(table: Table, names: dict[str, str], reading: Reading) -> 
     else:
         _require_no_stop_rows(table, names)
         stops = [UNKNOWN_STOP] * len(starts)
-    spans = list(map(_Span, range(len(starts)), starts, stops))
+    spans = list(map(_Span, range(len(starts)), starts, stops, strict=True))
     table.refuse(
         {
             row: f"it stops at {format_seconds(stop)} s, before it starts"

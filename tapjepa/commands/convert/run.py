@@ -190,7 +190,7 @@ def _checked_rows(tables: Sequence[Table], reading: Reading) -> list[Row]:
     rows = [
         dict(zip(parsers, cells, strict=True))
         for table in tables
-        for cells in zip(*map(table.column, parsers, parsers.values()), strict=True)
+        for cells in zip(*map(table.column, parsers, parsers.values(), strict=True), strict=True)
     ]
     return sorted(rows, key=lambda row: (row["video"], float(row["start"]), *row.values()))
 

@@ -33,7 +33,7 @@ def video_info(
         return {}
     seconds, fps = (table.column(name, positive_decimal) for name in ("duration", "fps"))
     ids = table.unique(id_column, parse_id)
-    return dict(sorted(zip(ids, map(VideoInfo, seconds, fps), strict=True)))
+    return dict(sorted(zip(ids, map(VideoInfo, seconds, fps, strict=True), strict=True)))
 
 
 def checked_and_sorted(

@@ -40,7 +40,7 @@ class Actions:
         return with_actions(self.annotated)
 
     @classmethod
-    def joined(cls, tables: Sequence["Actions"]) -> Self:
+    def joined(cls, tables: Sequence[Actions]) -> Self:
         """Several labelled tables, end to end."""
         return cls(
             [name for table in tables for name in table.ids],

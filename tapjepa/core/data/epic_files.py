@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -37,8 +36,6 @@ ADVICE = (
     "Use the official columns: other projects' lists, such as those of frames at 30 fps, "
     "cannot stand in."
 )
-
-T = TypeVar("T")
 
 
 def official_jpeg_rate(video_id: str) -> int | None:
@@ -83,7 +80,7 @@ def _table(folder: Path, name: str, required: Sequence[str]) -> Table | None:
     return read_table(path, required, ADVICE) if path else None
 
 
-def _members(folder: Path, name: str, column: str, parse: Callable[[str], T]) -> list[T]:
+def _members[T](folder: Path, name: str, column: str, parse: Callable[[str], T]) -> list[T]:
     table = _table(folder, name, [column])
     return sorted(set(table.column(column, parse)), key=str) if table else []
 

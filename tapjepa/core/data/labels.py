@@ -7,12 +7,12 @@ So there are three fields, or one.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapjepa.core.arrays import Floats, Ints
+from tapjepa.core.arrays import Floats, Ints, Logits
 
 FieldName = Literal["verb", "noun", "action"]
 Labels = dict[FieldName, Ints]
@@ -20,8 +20,6 @@ Labels = dict[FieldName, Ints]
 
 MAX_CLASSES = 10_000
 PAIR_BASE = 100_000
-
-Number = TypeVar("Number", bound=np.generic)
 
 
 def pair_codes(verbs: Ints, nouns: Ints) -> Ints:
@@ -69,7 +67,7 @@ class LabelSpace:
         verb, noun = divmod(label, PAIR_BASE)
         return f"{self.name('verb', verb)} {self.name('noun', noun)}"
 
-    def translate(self, labels: Labels, other: "LabelSpace") -> Labels:
+    def translate(self, labels: Labels, other: LabelSpace) -> Labels:
         """Labels of any field, under the numbers that another space gives the same names."""
         if other == self:
             return labels
@@ -119,7 +117,7 @@ class Classes:
         return cls(counts, [divmod(code, PAIR_BASE) for code in codes.tolist()])
 
     @classmethod
-    def union(cls, several: Sequence["Classes"]) -> Self:
+    def union(cls, several: Sequence[Classes]) -> Self:
         """Every class that any of several `Classes` has, with its largest count."""
         labels, counts = {}, {}
         for field in several[0].fields:
@@ -131,7 +129,7 @@ class Classes:
             )
         return cls.with_pairs(counts, labels["action"]) if several[0].pairs else cls(counts, [])
 
-    def including(self, codes: Ints) -> "Classes":
+    def including(self, codes: Ints) -> Classes:
         """These classes, plus a column for each of these pairs. Unchanged if there are no pairs."""
         if not self.pairs:
             return self
@@ -145,7 +143,7 @@ class Classes:
         return tuple(self.counts)
 
     @cached_property
-    def annotated(self) -> "Classes":
+    def annotated(self) -> Classes:
         """These classes without the pairs."""
         if not self.pairs:
             return self
@@ -168,9 +166,11 @@ class Classes:
     def spans(self) -> dict[FieldName, slice]:
         """Each field's columns, in scores that hold the fields side by side."""
         stops = np.cumsum(self.sizes).tolist()
-        return dict(zip(self.fields, map(slice, [0, *stops], stops), strict=True))
+        return dict(zip(self.fields, map(slice, [0, *stops], stops, strict=False), strict=True))
 
-    def by_field(self, scores: NDArray[Number]) -> dict[FieldName, NDArray[Number]]:
+    def by_field[Number: np.generic](
+        self, scores: NDArray[Number]
+    ) -> dict[FieldName, NDArray[Number]]:
         """Views of scores [..., class], one for each field."""
         return {field: scores[..., span] for field, span in self.spans.items()}
 
@@ -185,7 +185,7 @@ class Classes:
         """The fields' priors side by side, as scores are."""
         return np.concatenate([self.prior(field) for field in self.fields])
 
-    def or_priors(self, scores: Floats, unscored: Floats | None = None) -> Floats:
+    def or_priors(self, scores: Logits, unscored: Logits | None = None) -> Floats:
         """Scores [clip, class], with the priors for each action that has no clip.
 
         Such actions are the rows that are NaN in `unscored`, or else in the scores themselves.

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 from tapjepa.core.errors import TapJepaError, first_few
 
@@ -25,8 +24,6 @@ GUARDED_STARTS = ("'=", "'+", "'-", "'@")
 _TIMESTAMP = re.compile(r"(\d{1,2}):([0-5]?\d):([0-5]?\d)(?:[.,](\d+))?", re.ASCII)
 _NUMBER = re.compile(r"(0*\d{1,9}([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?", re.ASCII)
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Table:
@@ -38,7 +35,7 @@ class Table:
     rows: list[list[str]]
     lines: list[int]
 
-    def column(self, name: str, parse: Callable[[str], T]) -> list[T]:
+    def column[T](self, name: str, parse: Callable[[str], T]) -> list[T]:
         """Every cell of a column, or an error that names the rows that `parse` refuses."""
         index = self.header.index(name)
         cells = [row[index] if index < len(row) else "" for row in self.rows]
@@ -54,7 +51,7 @@ class Table:
             self.refuse({row: causes[cell] for row, cell in enumerate(cells) if cell in causes})
         return list(map(values.__getitem__, cells))
 
-    def unique(self, name: str, parse: Callable[[str], T]) -> list[T]:
+    def unique[T](self, name: str, parse: Callable[[str], T]) -> list[T]:
         """A column in which no value may repeat."""
         values = self.column(name, parse)
         first: dict[T, int] = {}

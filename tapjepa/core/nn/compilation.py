@@ -3,14 +3,12 @@
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tapjepa.core.system.console import say
-
-Result = TypeVar("Result")
 
 
 class Compiled:
@@ -22,7 +20,7 @@ class Compiled:
         compiles = device.type == "cuda" if wanted is None else wanted
         self._compiled = torch.compile(function, dynamic=False) if compiles else None
 
-    def attempt(
+    def attempt[Result](
         self, compiled: Callable[[Callable[..., Any]], Result], eager: Callable[[], Result]
     ) -> Result:
         """Call `compiled` with the compiled function. If that fails, use `eager` from now on.

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,8 +16,6 @@ from tapjepa.core.system.console import say
 from tapjepa.core.system.processes import Rank, cores
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -119,7 +117,9 @@ def _cudnn_version() -> int:
         return 0
 
 
-def maybe_compile(function: Function, device: torch.device, wanted: bool | None) -> Function:
+def maybe_compile[Function: Callable[..., Any]](
+    function: Function, device: torch.device, wanted: bool | None
+) -> Function:
     """The function, compiled if asked and by default on a GPU. It runs eagerly where that fails.
 
     The function must leave its arguments unchanged. For a function that is differentiated, use

@@ -6,16 +6,14 @@ Fusion uses the objectives too, so torch is imported only by the losses.
 import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy from torch import Tensor
+lazy from torch.nn.functional import softplus
 
 from tapjepa.core.arrays import Floats, Logits
 from tapjepa.core.data.labels import Classes, FieldName
 from tapjepa.core.recipe import Loss
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ALPHA, GAMMA = 0.25, 2
 LEAST_PROBABILITY = 1e-30
@@ -36,7 +34,7 @@ class Objective(ABC):
         return np.zeros_like(self.classes.priors)
 
     @abstractmethod
-    def loss(self, logits: "Tensor", columns: "Tensor") -> "Tensor":
+    def loss(self, logits: Tensor, columns: Tensor) -> Tensor:
         """Each clip's loss, from offset logits [B, class], given the true columns [B, field]."""
 
     @abstractmethod
@@ -63,10 +61,8 @@ class FocalLoss(Objective):
         """The logits of the priors. From zero, the first steps would only push every logit down."""
         return focal_logit(self.classes.priors)
 
-    def loss(self, logits: "Tensor", columns: "Tensor") -> "Tensor":
+    def loss(self, logits: Tensor, columns: Tensor) -> Tensor:
         """Each clip's loss, in which every class of every field is a yes-or-no question."""
-        from torch.nn.functional import softplus
-
         # With a true class's sign flipped, each term is the loss of a class that should be false.
         wrongness = logits.scatter(1, columns, -logits.gather(1, columns))
         terms = wrongness.sigmoid() ** GAMMA * softplus(wrongness)
@@ -88,7 +84,7 @@ class FocalLoss(Objective):
 class CrossEntropy(Objective):
     """A softmax over each field."""
 
-    def loss(self, logits: "Tensor", columns: "Tensor") -> "Tensor":
+    def loss(self, logits: Tensor, columns: Tensor) -> Tensor:
         """The negative log-likelihood of each field's label."""
         total = -logits.gather(1, columns).sum(1)
         for span in self.classes.spans.values():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,6 @@ wait    Which action is under way, and in which bin is the time until that start
         together, as [class, bin], because each action ends in its own way.
 """
 SEEN_WEIGHT = 0.25
-
-Number = TypeVar("Number", bound=np.generic)
 
 
 class Output(NamedTuple):
@@ -81,9 +79,11 @@ class Outputs:
         """Each of the scan's outputs, with its place among the scan's columns."""
         sizes = {output: size for output, size in self.sizes.items() if output.question != "start"}
         stops = np.cumsum(list(sizes.values())).tolist()
-        return dict(zip(sizes, map(slice, [0, *stops], stops), strict=False))
+        return dict(zip(sizes, map(slice, [0, *stops], stops, strict=False), strict=True))
 
-    def by_output(self, scanned: NDArray[Number]) -> dict[Output, NDArray[Number]]:
+    def by_output[Number: np.generic](
+        self, scanned: NDArray[Number]
+    ) -> dict[Output, NDArray[Number]]:
         """Views of the scan's columns [..., column], one for each output."""
         return {output: scanned[..., span] for output, span in self.scan_spans.items()}
 

@@ -66,7 +66,7 @@ class Index(GroupDocument, frozen=True):
         """The rows of one array."""
         return self.shelves.get(_kind(view), {}).get(name, Shelf())
 
-    def rows_for(self, view: View) -> "RowFinder":
+    def rows_for(self, view: View) -> RowFinder:
         """A finder over all the shelves that hold a view's clips."""
         kind = _kind(view)
         if kind not in self._rows:
@@ -74,21 +74,21 @@ class Index(GroupDocument, frozen=True):
         return self._rows[kind]
 
     @cached_property
-    def _rows(self) -> dict[str, "RowFinder"]:
+    def _rows(self) -> dict[str, RowFinder]:
         return {}
 
     def places(self, clip: ClipId) -> Iterator[Place]:
         """The rows in which a clip may be, starting with its action's own row."""
         return self.rows_for(clip.view).places(clip)
 
-    def extended(self, split: Split, view: View, actions: Actions) -> "Index":
+    def extended(self, split: Split, view: View, actions: Actions) -> Index:
         """This index, with a new row for each of these actions that lacks a row."""
         shelves = self.shelves.get(_kind(view), {})
         known = {key for shelf in shelves.values() for key in shelf.row_keys}
         new = [key for key in actions.row_keys if key not in known]
         return self.with_shelf(split, view, self.shelf(split, view).row_keys + new) if new else self
 
-    def with_shelf(self, split: Split, view: View, rows: list[RowKey]) -> "Index":
+    def with_shelf(self, split: Split, view: View, rows: list[RowKey]) -> Index:
         """This index, with one shelf's rows replaced."""
         shelf = Shelf(
             ids=[name for name, _, _ in rows],

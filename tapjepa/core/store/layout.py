@@ -45,7 +45,7 @@ def pooling_plan(
         index = min(growable, key=lambda i: (sides[i] + 1) / detail[min(i, len(detail) - 1)])
         spare -= 2 * sides[index] + 1
         sides[index] += 1
-    return list(map(Group, spans, sides))[::-1]
+    return list(map(Group, spans, sides, strict=True))[::-1]
 
 
 def _doubling_spans(slices: int) -> list[int]:

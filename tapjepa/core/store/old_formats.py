@@ -170,7 +170,7 @@ def annotations(content: Content, store: Path) -> Content:
 def _narration_ids(group: Path) -> Any:
     try:
         return orjson.loads(group.read_bytes())["attributes"]["narration_ids"]
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         return None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
@@ -51,7 +51,6 @@ class EpochEntry(BaseModel):
     top1: dict[FieldName, float | None] = {}
 
 
-Entry = TypeVar("Entry", StepEntry, EpochEntry)
 LOG_NAMES = {StepEntry: "steps.jsonl", EpochEntry: "epochs.jsonl"}
 
 
@@ -253,12 +252,14 @@ class ReplicaFolder:
         """The error for a state that cannot be resumed from."""
         return DamageError(f"{self.state_path} is damaged. Delete it to train that replica anew.")
 
-    def write_log(self, kind: type[Entry], entries: Iterable[Entry]) -> None:
+    def write_log[Entry: (StepEntry, EpochEntry)](
+        self, kind: type[Entry], entries: Iterable[Entry]
+    ) -> None:
         """Replace one of the two logs."""
         text = "".join(f"{entry.model_dump_json()}\n" for entry in entries)
         write_bytes(self.path / LOG_NAMES[kind], text.encode())
 
-    def log(self, kind: type[Entry]) -> list[Entry]:
+    def log[Entry: (StepEntry, EpochEntry)](self, kind: type[Entry]) -> list[Entry]:
         """The entries of one of the two logs."""
         path = self.path / LOG_NAMES[kind]
         lines = path.read_bytes().splitlines() if path.exists() else []

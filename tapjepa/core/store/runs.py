@@ -106,7 +106,7 @@ class Run:
         return RunDocument.was_written(folder / "run.json") or any(folder.glob("replica*/*"))
 
     @classmethod
-    def open(cls, work: Work, folder: Path) -> "Run":
+    def open(cls, work: Work, folder: Path) -> Run:
         """Open a run. It is refused unless its probes were made from today's tokens and labels."""
         if folds := fold_folders(folder):
             raise TapJepaError(

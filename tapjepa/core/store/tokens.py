@@ -170,7 +170,7 @@ class TokenStore:
             return
         payload = self._zstd.encode(record) if self._zstd else record
         with replacing(path) as file:
-            file.write(payload)  # type: ignore[arg-type]
+            file.write(payload)
             file.write(CRC32C.checksum(payload).to_bytes(CHECKSUM_BYTES, "little"))
         self.set_aside_path(clip).unlink(missing_ok=True)
 

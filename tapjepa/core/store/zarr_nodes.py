@@ -4,6 +4,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+lazy import zarr
+lazy from zarr.codecs import Crc32cCodec, ZstdCodec
+
 from tapjepa.core.data.annotations import SPLITS, Split
 from tapjepa.core.data.windows import EVALUATION, ClipKey, View
 from tapjepa.core.store.index import Place
@@ -26,8 +29,6 @@ def write_zarr_nodes(store: TokenStore) -> list[Path]:
 
 
 def _documents(store: TokenStore) -> dict[str, bytes]:
-    import zarr
-    from zarr.codecs import Crc32cCodec, ZstdCodec
 
     elsewhere, arrays = _locations(store)
     # Zarr writes to memory, because it would not make the files durable.

@@ -14,7 +14,7 @@ def say(message: str) -> None:
 
 def progress(
     label: str, total: int, unit: str, done: int = 0, show: bool = True, brief: bool = False
-) -> "tqdm[Any]":
+) -> tqdm[Any]:
     """A bar with a rate and the time left. In a log file it is redrawn twice a minute.
 
     A brief bar appears only if the work turns out to be slow, and is then cleared.

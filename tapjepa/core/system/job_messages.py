@@ -9,9 +9,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
+lazy from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+lazy from torch.distributed.rendezvous import rendezvous
 
 from tapjepa.core.errors import first_few
 from tapjepa.core.system.console import say
@@ -21,8 +23,6 @@ PATIENCE = timedelta(days=30)
 BEAT_SECONDS = 10.0
 MOST_MISSED_BEATS = 30
 
-T = TypeVar("T")
-
 
 class JobMessages:
     """Messages that one process posts and others read. A process that is alone has no `store`."""
@@ -30,10 +30,8 @@ class JobMessages:
     def __init__(self, store: Any, rank: Rank) -> None:
         self.store, self.rank = store, rank
 
-    def section(self, name: str) -> "JobMessages":
+    def section(self, name: str) -> JobMessages:
         """A view of these messages whose keys have a prefix, and so clash with no others."""
-        from torch.distributed import PrefixStore  # type: ignore[attr-defined]
-
         return JobMessages(PrefixStore(name, self.store), self.rank)
 
     def post(self, key: str, value: object) -> None:
@@ -49,7 +47,7 @@ class JobMessages:
         """A message, or None if it has not been posted yet."""
         return self.read(key) if self.store.check([key]) else None
 
-    def from_process(self, number: int, key: str, value: T) -> T:
+    def from_process[T](self, number: int, key: str, value: T) -> T:
         """The value that process `number` passes, so that all who call take the same decision."""
         if self.rank.number == number:
             self.post(key, value)
@@ -71,7 +69,6 @@ def job_messages(name: str) -> Iterator[JobMessages]:
     if rank.total == 1 or "MASTER_ADDR" not in os.environ:
         yield JobMessages(None, rank)
         return
-    from torch.distributed.rendezvous import rendezvous
 
     store, *_ = next(rendezvous("env://", timeout=PATIENCE))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -115,7 +112,6 @@ class _Heartbeat:
                 thread.join(BEAT_SECONDS)
 
     def _beat(self) -> None:
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         # A broken connection ends the beats, and `_watch` reports that.
         with suppress(RuntimeError):

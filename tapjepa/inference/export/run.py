@@ -31,6 +31,11 @@ from tapjepa.inference.export.saved_model import (
     shared_header,
 )
 
+# A plain export does without torch.
+lazy from tapjepa.core.nn.devices import choose_device, describe_device
+lazy from tapjepa.probe.models.build_and_run import average_probes
+lazy from tapjepa.probe.training.scoring import Scorer
+
 
 def export(
     fusion: Fusion, out: Path, average: bool, replicas: Sequence[int] | None, device: str
@@ -136,11 +141,6 @@ class Slimmer:
 
     def _averaged(self, place: int, selection: Selection, device: str) -> Selection:
         """Average each replica over its epochs, and score the parts that fusion is fitted on."""
-        # A plain export does without torch.
-        from tapjepa.core.nn.devices import choose_device, describe_device
-        from tapjepa.probe.models.build_and_run import average_probes
-        from tapjepa.probe.training.scoring import Scorer
-
         run, last = selection.run, selection.epochs[-1]
         if not run.store:
             raise TapJepaError(
