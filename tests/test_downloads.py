@@ -72,6 +72,7 @@ def server(checkpoint, tmp_path, monkeypatch):
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": 1_500_000_000,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }

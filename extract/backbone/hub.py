@@ -3,12 +3,22 @@
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+lazy from huggingface_hub.errors import RemoteEntryNotFoundError
+
 from tapjepa.core.errors import TapJepaError
 from tapjepa.core.system.files import read_json
 from tapjepa.extract.backbone.download import require_space
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ONLY_VJEPA = "Only V-JEPA 2 and 2.1 are supported as backbones."
+LONGEST_WAIT_SECONDS = 24 * 3600
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
@@ -46,13 +56,10 @@ def fetch_from_hub(repository: str) -> Path:
 
 
 def _fetch(repository: str) -> Path:
-    from huggingface_hub import (
-        get_hf_file_metadata,
-        hf_hub_download,
-        hf_hub_url,
-        try_to_load_from_cache,
+    # Users behind a slow proxy may set this to years, which overflows in the client's sockets.
+    constants.HF_HUB_ETAG_TIMEOUT = timeout = min(
+        constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS
     )
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     # A cached model needs no network, and cannot change under a run that is being resumed.
     cached = try_to_load_from_cache(repository, CONFIG)
@@ -63,7 +70,7 @@ def _fetch(repository: str) -> Path:
     def fetch_missing() -> None:
         names = [path.name for path in weight_files(folder) if not path.exists()]
         urls = [hf_hub_url(repository, name, revision=commit) for name in names]
-        needed = sum(get_hf_file_metadata(url).size or 0 for url in urls)
+        needed = sum(get_hf_file_metadata(url, timeout=timeout).size or 0 for url in urls)
         require_space(folder, needed, repository, "set HF_HOME to a folder on another disk")
         for name in names:
             hf_hub_download(repository, name, revision=commit)
