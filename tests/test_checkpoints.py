@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tapjepa import TapJepaError
+from tapjepa.extract.backbone import hub
 from tapjepa.extract.backbone.checkpoints import open_checkpoint
 from tests.hub_folders import hub_tensors, write_hub_folder
 from tests.test_backbone import FRAMES, load
@@ -232,7 +233,7 @@ def test_another_kind_of_model_is_told_that_only_vjepa_is_supported(tmp_path):
 
 def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     (config := tmp_path / "config.json").write_text('{"model_type": "dinov2"}')
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: str(config))
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", None)
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_: str(config))
+    monkeypatch.setattr(hub, "get_hf_file_metadata", None)
     with pytest.raises(TapJepaError, match="someone/dino is a dinov2 model"):
         open_checkpoint("someone/dino")
