@@ -48,7 +48,7 @@ report: $(READY)
 	$(TAPJEPA) report $(call repeat,--run,$(RUN)) $(COMMON)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -24,6 +25,11 @@ def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk all of torch's objects, for half a second.
+    gc.freeze()
 
 
 def skip_unless_ci(reason):

@@ -14,11 +14,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from typer.main import get_command
 
 import tapjepa
 from tapjepa.commands.cli import app
 from tests.videos import numbered, steady, write_video
 
+COMMANDS = get_command(app)
 VIDEOS = {
     "train": ["P01_101", "P01_102", "P02_01"],
     "validation": ["P01_103", "P02_02", "P03_01"],
@@ -35,7 +37,7 @@ SETTINGS = [
 
 
 def cli(*arguments):
-    app([str(argument) for argument in arguments], standalone_mode=False)
+    COMMANDS([str(argument) for argument in arguments], standalone_mode=False)
 
 
 def printed(*arguments):
