@@ -21,15 +21,12 @@ settings.load_profile("quick")
 
 
 def pytest_configure():
+    # Collections should be rare, since a full one walks all of torch's objects for half a second.
+    gc.set_threshold(50_000)
     # Tests run side by side, and on inputs too small to gain from threads.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
-
-
-def pytest_collection_finish():
-    # Each full collection would otherwise walk all of torch's objects, for half a second.
-    gc.freeze()
 
 
 def skip_unless_ci(reason):
