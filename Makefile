@@ -24,9 +24,12 @@ INPUTS = $(ROOTS) $(call option,--annotations,$(ANNOTATIONS)) $(SETTINGS)
 
 setup: $(READY)
 
+# pip leaves an editable install without bytecode, which every command and worker would then compile
+# anew where PYTHONDONTWRITEBYTECODE is set.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m compileall -q tapjepa extract probe fuse
 	touch $@
 
 demo: $(READY)

@@ -91,8 +91,8 @@ def relabelled(
         if with_stops:
             columns["stop times"] = [old.stop_ns], [new.stop_ns]
         for name, (before, after) in columns.items():
-            differs = np.flatnonzero(np.not_equal(np.array(before), after).any(axis=0))
-            if ids := [old.ids[row] for row in np.intersect1d(rows, differs)]:
+            differs = np.not_equal(np.array(before), after).any(axis=0)
+            if ids := [old.ids[row] for row in rows[differs[rows]]]:
                 changes.append(f"the {split} {name} changed ({first_few(ids, most=3)})")
     return changes
 
