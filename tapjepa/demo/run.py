@@ -21,19 +21,19 @@ from tapjepa.report.page import write_report
 
 NOTICE = "The demo's data is rendered, not filmed. Its figures say nothing of accuracy on EK-100."
 SETTINGS = {
-    # Smaller clips and probes than the `demo` recipe's, and the backbone of `fast`, so that two
+    # Smaller clips and probes than the `demo` recipe's, and half of the encoder, so that two
     # cores without bf16 take minutes.
     "clip.frames": 4,
     "clip.fps": 4,
     "clip.resolution": 64,
-    "backbone.depth": 0.67,
+    "backbone.depth": 0.5,
     "backbone.predictor": False,
     "backbone.products": "auto",
     "history.enabled": True,
     "continuous.enabled": True,
     "probe.replicas": 4,
     "probe.heads": 4,
-    "train.epochs": 24,
+    "train.epochs": 16,
     "train.holdout": 1,
 }
 
