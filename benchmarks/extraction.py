@@ -26,6 +26,7 @@ def save_checkpoint(architecture: Architecture, path: Path) -> Path:
     for name, tensor in random_checkpoint(architecture).tensors.items():
         network, _, rest = name.partition(".")
         content[network][rest] = tensor
+    path.parent.mkdir(parents=True, exist_ok=True)
     torch.save({"target_encoder": content["encoder"], "predictor": content["predictor"]}, path)
     return path
 
