@@ -111,7 +111,6 @@ def fetch_probe(name_or_file: str) -> Path:
 
 
 def _fetch_from_meta(url: str, file_name: str, by_hand: str) -> Path:
-
     path = Path(torch.hub.get_dir()) / "tapjepa" / file_name
     if path.exists():
         return path

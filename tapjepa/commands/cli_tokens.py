@@ -172,7 +172,6 @@ def status_command(work: flags.WorkFolder = WORK, as_json: flags.Json = False) -
 
 
 def _rates(cores: int | None, tflops: float, decoding_speed: float, disk_gbps: float) -> Rates:
-
     memory = processes.memory_bytes()
     return Rates(cores or processes.cores(), memory, tflops, decoding_speed, disk_gbps)
 
@@ -184,12 +183,10 @@ def _request(
     sets: list[str] | None,
     skip: list[str] | None,
 ) -> Request:
-
     chosen = choose_recipe(recipe, root, sets or ())
     read = read_annotations(annotations)
     return Request(chosen, read, _videos_meant(skip, read))
 
 
 def _videos_meant(names: list[str] | None, annotations: Annotations) -> frozenset[str]:
-
     return frozenset(id_meant(name, annotations.video_ids) for name in names or ())

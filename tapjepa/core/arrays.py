@@ -14,7 +14,6 @@ class _StoredAsList:
     """Tells pydantic to read and write an array of integers as a JSON list."""
 
     def __get_pydantic_core_schema__(self, *_: Any) -> Any:
-
         return core_schema.no_info_after_validator_function(
             partial(np.array, dtype=np.int64),
             core_schema.list_schema(core_schema.int_schema(ge=-(2**63), lt=2**63)),

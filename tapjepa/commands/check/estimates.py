@@ -115,7 +115,6 @@ def timed_lines(
 
 
 def _timed_extraction(plan: Plan, surveyed: Survey, options: Options) -> tuple[str, Stage]:
-
     recipe = plan.request.recipe
     backbone = Backbone.open(recipe.backbone, options.device, options.compiled)
     rate = clips_per_second(Tokenizer(backbone, plan.layout, recipe.window), batches=2)
@@ -135,7 +134,6 @@ def _timed_extraction(plan: Plan, surveyed: Survey, options: Options) -> tuple[s
 
 
 def _timed_training(cost: JobCost, options: Options) -> tuple[str, Stage]:
-
     shape = ProbeShape(cost.recipe, cost.shape.stored, cost.shape.classes)
     runner = ProbeRunner(shape, choose_device(options.device))
     training, scoring = clip_seconds(runner, options.compiled)

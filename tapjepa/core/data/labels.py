@@ -7,6 +7,7 @@ So there are three fields, or one.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -20,6 +21,12 @@ Labels = dict[FieldName, Ints]
 
 MAX_CLASSES = 10_000
 PAIR_BASE = 100_000
+
+
+def side_by_side[Name](sizes: Mapping[Name, int]) -> dict[Name, slice]:
+    """The columns of each block, when blocks of these sizes follow one another."""
+    edges = pairwise([0, *accumulate(sizes.values())])
+    return {name: slice(start, stop) for name, (start, stop) in zip(sizes, edges, strict=True)}
 
 
 def pair_codes(verbs: Ints, nouns: Ints) -> Ints:
@@ -165,8 +172,7 @@ class Classes:
     @cached_property
     def spans(self) -> dict[FieldName, slice]:
         """Each field's columns, in scores that hold the fields side by side."""
-        stops = np.cumsum(self.sizes).tolist()
-        return dict(zip(self.fields, map(slice, [0, *stops], stops, strict=False), strict=True))
+        return side_by_side(dict(zip(self.fields, self.sizes, strict=True)))
 
     def by_field[Number: np.generic](
         self, scores: NDArray[Number]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapjepa.core.arrays import Floats, Ints, Logits
-from tapjepa.core.data.labels import Classes, FieldName
+from tapjepa.core.data.labels import Classes, FieldName, side_by_side
 from tapjepa.core.data.moments import IDLE, UNKNOWN, WAIT_BINS, Moments
 from tapjepa.core.recipe import Recipe
 from tapjepa.core.scoring.objectives import softmax
@@ -78,8 +78,7 @@ class Outputs:
     def scan_spans(self) -> dict[Output, slice]:
         """Each of the scan's outputs, with its place among the scan's columns."""
         sizes = {output: size for output, size in self.sizes.items() if output.question != "start"}
-        stops = np.cumsum(list(sizes.values())).tolist()
-        return dict(zip(sizes, map(slice, [0, *stops], stops, strict=False), strict=True))
+        return side_by_side(sizes)
 
     def by_output[Number: np.generic](
         self, scanned: NDArray[Number]

@@ -29,7 +29,6 @@ def write_zarr_nodes(store: TokenStore) -> list[Path]:
 
 
 def _documents(store: TokenStore) -> dict[str, bytes]:
-
     elsewhere, arrays = _locations(store)
     # Zarr writes to memory, because it would not make the files durable.
     documents: dict[str, Any] = {}

@@ -112,7 +112,6 @@ class _Heartbeat:
                 thread.join(BEAT_SECONDS)
 
     def _beat(self) -> None:
-
         # A broken connection ends the beats, and `_watch` reports that.
         with suppress(RuntimeError):
             # The store's own connection is busy for as long as the process waits for a message.
